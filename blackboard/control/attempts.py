@@ -1,0 +1,210 @@
+"""Running an agent's code, each attempt in a task of its own, and reporting how it went."""
+
+import asyncio
+import inspect
+import logging
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+from blackboard.core.agents import Agent, AgentBoard, Notification, TurnHandler
+from blackboard.core.commands import Command, Group, prepare_group
+from blackboard.core.decide import turns
+from blackboard.core.decide.turns import Turn
+from blackboard.core.errors import (
+    ArgumentTypeError,
+    BlackboardError,
+    StoreUnavailableError,
+    describe,
+)
+from blackboard.core.results import Rejected, RejectionCause, explain_refusal
+
+if TYPE_CHECKING:
+    from blackboard.control.task import ControlTask
+
+logger = logging.getLogger("blackboard")
+
+_NO_FAILURE = (RejectionCause.STALE, RejectionCause.RUN_CLOSED)
+
+
+class UndeliverableError(BlackboardError):
+    """Raised by a transport when sending the notification again would not help."""
+
+
+@dataclass(slots=True, eq=False)
+class Attempt:
+    """A turn, or the handing over of one notification."""
+
+    agent: Agent
+    turn: Turn
+    timeout_at: datetime | None = None
+    renew_at: datetime | None = None
+    task: "asyncio.Task[None] | None" = None
+    abandoned: bool = False
+    """Its result no longer counts: it timed out, the run ended, or the model was left."""
+
+
+current_attempt: ContextVar[Attempt | None] = ContextVar("blackboard attempt", default=None)
+
+
+async def call_handler(handler: TurnHandler, board: AgentBoard, turn: Turn) -> Group:
+    """Run a `run` handler, and make what it returns ready to commit."""
+    called = handler(board, turn.note)
+    if not inspect.isawaitable(called):
+        raise ArgumentTypeError("`run` must be an `async def` function that returns its commands")
+    returned = await called
+    if returned is None:
+        returned = []
+    elif isinstance(returned, Command):
+        returned = [returned]
+    return prepare_group(returned, turn.note.agent, None, turn.sequence)
+
+
+class Attempts:
+    """Owns every task that runs an agent's code for one board."""
+
+    def __init__(self, control: "ControlTask", freed: Callable[[str, bool], None]) -> None:
+        self.running: dict[str, Attempt] = {}
+        self.errors: dict[str, BaseException] = {}
+        """The exception behind each agent's last failure in this process."""
+        self.tasks: set[asyncio.Task[None]] = set()
+        self.stopped = False
+        self._control = control
+        self._freed = freed
+
+    def start(self, attempt: Attempt, reach: Callable[[str, Notification], Any] | None) -> None:
+        agent, note = attempt.agent, attempt.turn.note
+        if self.stopped:
+            self.release(attempt.turn)
+            return
+        if agent.run is not None:
+            work = self._take_turn(attempt, agent.run)
+        else:
+            try:
+                if agent.address is not None and reach is not None:
+                    handed = reach(agent.address, note)
+                else:
+                    handed = agent.notify and agent.notify(note)
+            except Exception as error:
+                handed = _raise(error)
+            if not inspect.isawaitable(handed):
+                return
+            work = self._hand_over(attempt, handed)
+        self.running[agent.name] = attempt
+        attempt.task = self._spawn(work, agent.name)
+
+    def current(self) -> Attempt | None:
+        """The turn on this board that the calling code is part of."""
+        attempt = current_attempt.get()
+        if attempt is not None and self.running.get(attempt.agent.name) is attempt:
+            return attempt
+        return None
+
+    def time_out(self, attempt: Attempt) -> None:
+        seconds = attempt.agent.timeout and attempt.agent.timeout.total_seconds()
+        error = TimeoutError(f"it took longer than its timeout of {seconds:g} s")
+        self._abandon(attempt)
+        self._spawn(self._fail(attempt, error), attempt.agent.name)
+
+    def cancel(self) -> None:
+        for attempt in self.running.values():
+            self._abandon(attempt)
+
+    def stop(self) -> None:
+        """Cancel what is running, and let other processes take over at once."""
+        self.stopped = True
+        for attempt in self.running.values():
+            self.release(attempt.turn)
+        self.cancel()
+
+    def release(self, turn: Turn) -> None:
+        if turn.sequence is not None:
+            self._control.submit_last(turns.release, turn)
+
+    def _abandon(self, attempt: Attempt) -> None:
+        attempt.timeout_at = attempt.renew_at = None
+        if not attempt.abandoned and attempt.task is not None:
+            attempt.abandoned = True
+            # By then the task has begun, so its clean-up runs.
+            asyncio.get_running_loop().call_soon(attempt.task.cancel)
+
+    def _spawn(self, work: Coroutine[Any, Any, None], agent: str) -> "asyncio.Task[None]":
+        task = asyncio.create_task(work, name=f"blackboard agent {agent}")
+        self.tasks.add(task)
+        task.add_done_callback(self.tasks.discard)
+        return task
+
+    async def _take_turn(self, attempt: Attempt, handler: TurnHandler) -> None:
+        current_attempt.set(attempt)
+        turn = attempt.turn
+        try:
+            try:
+                board = self._control.board_for(attempt)
+                group = await call_handler(handler, board, turn)
+            finally:
+                # The lease still bars a second turn, and the next can share this one's commit.
+                del self.running[attempt.agent.name]
+                self._freed(attempt.agent.name, True)
+            if attempt.abandoned:
+                return
+            result = await self._report(turns.finish, (turn, group), group.size_bytes)
+        except BaseException as error:
+            if not attempt.abandoned:
+                await self._fail(attempt, error)
+            return
+        if not isinstance(result, list) and not (
+            isinstance(result, Rejected) and result.cause in _NO_FAILURE
+        ):
+            self.errors.pop(attempt.agent.name, None)
+            self._log_failure(attempt, f"its return was refused ({explain_refusal(result)})")
+
+    async def _hand_over(self, attempt: Attempt, handed: Awaitable[object]) -> None:
+        delivered = False
+        try:
+            await handed
+            delivered = not attempt.abandoned
+        except BaseException as error:
+            if not attempt.abandoned:
+                attempt.timeout_at = None
+                await self._fail(attempt, error)
+        finally:
+            del self.running[attempt.agent.name]
+            self._freed(attempt.agent.name, delivered)
+
+    async def _fail(self, attempt: Attempt, error: BaseException) -> None:
+        if isinstance(error, KeyboardInterrupt | GeneratorExit):
+            raise error
+        if self._control.failure is not None:
+            return
+        self.errors[attempt.agent.name] = error
+        self._log_failure(attempt, describe(error), error)
+        final = isinstance(error, UndeliverableError)
+        with suppress(BlackboardError):
+            await self._report(turns.fail, (attempt.turn, describe(error), final), 0)
+
+    async def _report(
+        self, decision: Callable[..., Any], arguments: tuple[Any, ...], size_bytes: int
+    ) -> Any:
+        """Keep an attempt's result through an outage, rather than pay for it again."""
+        while True:
+            with suppress(StoreUnavailableError):
+                return await self._control.submit(decision, arguments, size_bytes)
+
+    def _log_failure(self, attempt: Attempt, why: str, error: BaseException | None = None) -> None:
+        note = attempt.turn.note
+        what = "a turn of" if attempt.agent.run else "notifying"
+        logger.warning(
+            "%s agent %r on board %r failed: %r",
+            what,
+            note.agent,
+            note.board_id,
+            why,
+            exc_info=error,
+        )
+
+
+async def _raise(error: Exception) -> None:
+    raise error

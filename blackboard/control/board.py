@@ -1,0 +1,200 @@
+"""The AgentBoard of an agent that runs in the board's own process."""
+
+import asyncio
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, cast
+
+from blackboard.core.agents import Notification
+from blackboard.core.arguments import Duration, check_integer, check_timeout
+from blackboard.core.commands import (
+    Command,
+    Group,
+    SetPremise,
+    check_idempotency_key,
+    prepare_group,
+    write_step,
+)
+from blackboard.core.decide import turns, writes
+from blackboard.core.errors import (
+    ArgumentTypeError,
+    InsideTurnError,
+    ReadNotPermittedError,
+    listing,
+)
+from blackboard.core.reader import as_changes, check_bounds, records_in
+from blackboard.core.regions import Region
+from blackboard.core.results import (
+    BoardChange,
+    CommitResult,
+    Contribution,
+    PremiseState,
+    Refusal,
+    Rejected,
+    Written,
+)
+
+if TYPE_CHECKING:
+    from blackboard.control.task import ControlTask
+
+
+class LocalBoard:
+    """See AgentBoard. Reads yield to the event loop, so that polling cannot freeze it."""
+
+    __slots__ = ("_task", "_turn", "agent")
+
+    def __init__(self, task: "ControlTask", agent: str, turn: int | None = None) -> None:
+        self.agent = agent
+        self._task = task
+        self._turn = turn
+
+    def __repr__(self) -> str:
+        return f"<AgentBoard of {self.agent!r} on {self.board_id!r}>"
+
+    @property
+    def board_id(self) -> str:
+        return self._task.log.board_id
+
+    async def read_regions(self) -> list[Region]:
+        await asyncio.sleep(0)
+        regions = self._task.reader.read_regions()
+        readable, writable = self._scopes()
+        if readable is None or writable is None:
+            return regions
+        return [region for region in regions if region.name in readable + writable]
+
+    async def read_level(
+        self,
+        level: str,
+        from_sequence: int = 0,
+        limit: int | None = None,
+        *,
+        to_sequence: int | None = None,
+    ) -> list[Contribution]:
+        await asyncio.sleep(0)
+        self._require_readable(level)
+        return self._task.reader.read_level(level, from_sequence, limit, to_sequence=to_sequence)
+
+    async def read_premise(self, premise: str) -> PremiseState:
+        await asyncio.sleep(0)
+        self._require_readable(premise)
+        return self._task.reader.read_premise(premise)
+
+    async def read_board(
+        self, from_sequence: int = 0, limit: int | None = None, *, to_sequence: int | None = None
+    ) -> list[BoardChange]:
+        await asyncio.sleep(0)
+        reader = self._task.reader
+        readable, _ = self._scopes()
+        if readable is None:
+            return reader.read_board(from_sequence, limit, to_sequence=to_sequence)
+        bounds = check_bounds(reader, from_sequence, limit, to_sequence)
+        return as_changes(records_in(self._task.log.state, readable, *bounds))
+
+    async def changes(self, note: Notification) -> list[BoardChange]:
+        if not isinstance(note, Notification):
+            raise ArgumentTypeError(f"changes takes a Notification, not {type(note).__name__}")
+        state = self._task.log.state
+        for region in note.regions:
+            self._require_readable(region)
+        last = min(note.to_sequence, state.committed)
+        records = records_in(state, note.regions, note.from_sequence, last)
+        return as_changes([record for record in records if record.writer != note.agent])
+
+    async def write(
+        self, level: str, content: object, *, idempotency_key: str | None = None
+    ) -> Written | Rejected:
+        result = await submit_write(
+            self._task, level, content, self.agent, idempotency_key, self._turn
+        )
+        return result[0] if type(result) is list else cast(Rejected, result)
+
+    async def set_premise(
+        self,
+        premise: str,
+        value: object,
+        expected_version: int,
+        *,
+        idempotency_key: str | None = None,
+    ) -> Written | Refusal:
+        command = SetPremise(premise, value, expected_version)
+        result = await self.commit([command], idempotency_key=idempotency_key)
+        return result[0] if isinstance(result, list) else result
+
+    async def commit(
+        self, commands: Iterable[Command], *, idempotency_key: str | None = None
+    ) -> CommitResult:
+        group = prepare_group(commands, self.agent, idempotency_key, self._turn)
+        return await self._task.submit(writes.commit, (group,), group.size_bytes)
+
+    async def check(self, commands: Iterable[Command]) -> Refusal | None:
+        group = prepare_group(commands, self.agent, None, self._turn)
+        return await self._task.submit(writes.check, (group,), group.size_bytes)
+
+    async def ack(self, notification_id: int) -> None:
+        if self._turn is not None:
+            raise ack_inside_turn(self.agent)
+        if isinstance(notification_id, Notification):
+            raise ArgumentTypeError("ack takes an id: write ack(note.notification_id)")
+        arguments = self.agent, check_integer(notification_id, "notification_id")
+        await self._task.submit(turns.acknowledge, arguments)
+
+    async def next_notification(
+        self, after: int = 0, timeout: Duration | None = None
+    ) -> Notification | None:
+        check_integer(after, "after")
+        seconds = check_timeout(timeout)
+        task = self._task
+        batch = task.batch
+
+        def owed() -> list[Notification] | None:
+            if batch.run.closed is not None:
+                return []
+            debt = batch.agenda.debts().get(self.agent)
+            if debt is None or debt.gave_up or debt.to_sequence <= after:
+                return None
+            cursor = batch.state.agents[self.agent].cursor
+            window_end = batch.agenda.window_end(self.agent, max(after, cursor))
+            ready_at = max(window_end, debt.blocked_until)
+            if ready_at > batch.now:
+                task.alarm.ring_by(ready_at)
+                return None
+            return [batch.agenda.notification(batch.board_id, self.agent)]
+
+        await task.submit(lambda batch: turns.known_agent(batch.state, self.agent))
+        notes = await task.until(owed, seconds)
+        return notes[0] if notes else None
+
+    def _scopes(self) -> tuple[tuple[str, ...] | None, tuple[str, ...] | None]:
+        agent = self._task.log.state.agents.get(self.agent)
+        if agent is None:
+            return None, None
+        return agent.declaration.reads_from, agent.declaration.writes_to
+
+    def _require_readable(self, region: str) -> None:
+        readable, _ = self._scopes()
+        self._task.log.state.region(region)
+        if readable is not None and region not in readable:
+            raise ReadNotPermittedError(
+                f"agent {self.agent!r} may not read {region!r}; its reads_from is "
+                + listing(readable)
+            )
+
+
+def submit_write(
+    task: "ControlTask",
+    level: str,
+    content: object,
+    writer: str,
+    idempotency_key: str | None,
+    turn: int | None,
+) -> "asyncio.Future[CommitResult]":
+    step = write_step(level, content)
+    size_bytes = len(step.content)
+    group = Group(writer, (step,), size_bytes, check_idempotency_key(idempotency_key), turn)
+    return task.submit(writes.commit, (group,), size_bytes)
+
+
+def ack_inside_turn(agent: str) -> InsideTurnError:
+    return InsideTurnError(
+        f"agent {agent!r} called ack inside its turn; a `run` handler acknowledges by returning"
+    )

@@ -1,0 +1,53 @@
+"""The endings that no write of this process brings about: time, and other processes' writes."""
+
+from datetime import datetime
+
+from blackboard.core.batch import Batch
+from blackboard.core.decide import ending
+from blackboard.core.events import Event, WriteEvent
+from blackboard.core.reader import BoardReader
+from blackboard.core.state import BEGINNING
+
+
+class Judge:
+    def __init__(self, batch: Batch) -> None:
+        self.quiet_since = BEGINNING
+        """Activity that the log does not show: attaching, a notification, a CONTINUE."""
+        self._batch = batch
+        self._unjudged: list[int] = []
+
+    def notice(self, events: list[Event]) -> None:
+        """Remember the ends of other processes' groups, as they may not have the goal."""
+        if self._batch.rules.goal is not None:
+            wrote = False
+            for event in events:
+                wrote = wrote or isinstance(event, WriteEvent)
+                if wrote and not event.continues:
+                    self._unjudged.append(event.sequence)
+                    wrote = False
+
+    def before_requests(self) -> None:
+        batch = self._batch
+        for sequence in self._unjudged:
+            ending.judge_writes(batch, BoardReader(batch.state, sequence))
+        if batch.run.closed is None:
+            self._unjudged.clear()
+        ending.judge_wall_clock(batch)
+
+    def after_requests(self, held_until: datetime | None) -> datetime | None:
+        """Settle the run if it is time. Returns when to look again."""
+        batch = self._batch
+        run = batch.run
+        if run.closed is not None:
+            return None
+        if run.limits.idle is None or ending.missing_judges(batch):
+            return run.deadline
+        settles_at = ending.idle_deadline(batch, max(self.quiet_since, held_until or BEGINNING))
+        if settles_at is not None and settles_at <= batch.now:
+            ending.settle(batch)
+            self.quiet_since = batch.now
+            settles_at = batch.now + run.limits.idle
+        return min(filter(None, (run.deadline, settles_at)))
+
+    def forget(self) -> None:
+        self._unjudged.clear()

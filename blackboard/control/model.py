@@ -1,0 +1,202 @@
+"""What an application holds while it takes part in a run."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import cast
+
+from blackboard.control.board import LocalBoard, submit_write
+from blackboard.control.clock import SteppedClock
+from blackboard.control.dispatcher import check_reachable
+from blackboard.control.task import ControlTask
+from blackboard.core.agents import Agent, AgentBoard
+from blackboard.core.arguments import Duration, check_name, check_timeout
+from blackboard.core.batch import Batch
+from blackboard.core.commands import Command
+from blackboard.core.decide import ending, opening, turns
+from blackboard.core.errors import (
+    AgentFailedError,
+    ArgumentTypeError,
+    InsideTurnError,
+    MissingRulesError,
+    listing,
+    loggable,
+)
+from blackboard.core.outcomes import RunOutcome
+from blackboard.core.reader import BoardReader
+from blackboard.core.regions import Region
+from blackboard.core.results import CommitResult, Refusal, Rejected, Written
+from blackboard.core.rules import check_agent, check_region
+from blackboard.core.schemas import schema_for
+
+
+class Control:
+    """Writes to a board, and steers its run."""
+
+    def __init__(self, task: ControlTask) -> None:
+        self._task = task
+
+    async def write(
+        self, level: str, content: object, *, writer: str, idempotency_key: str | None = None
+    ) -> Written | Rejected:
+        """Add a contribution to a level."""
+        writer = check_name(writer, "writer")
+        turn = self._turn_of(writer)
+        result = await submit_write(self._task, level, content, writer, idempotency_key, turn)
+        return result[0] if type(result) is list else cast(Rejected, result)
+
+    async def set_premise(
+        self,
+        premise: str,
+        value: object,
+        expected_version: int,
+        *,
+        writer: str,
+        idempotency_key: str | None = None,
+    ) -> Written | Refusal:
+        """Replace a premise's value, if it is still at `expected_version` (0 when unset)."""
+        return await self._board(writer, "writer").set_premise(
+            premise, value, expected_version, idempotency_key=idempotency_key
+        )
+
+    async def commit(
+        self, commands: Iterable[Command], *, writer: str, idempotency_key: str | None = None
+    ) -> CommitResult:
+        """Land the commands whole or not at all: a result for each, or the first refusal."""
+        return await self._board(writer, "writer").commit(commands, idempotency_key=idempotency_key)
+
+    async def ack(self, notification_id: int, *, agent: str) -> None:
+        """Move an agent's cursor up to a notification's id. Repeating it is harmless."""
+        await self._board(agent, "agent").ack(notification_id)
+
+    def as_agent(self, name: str) -> AgentBoard:
+        """The board as that agent sees it, within its scopes if it is registered."""
+        return self._board(name, "an agent's name")
+
+    async def declare(self, region: Region) -> None:
+        """Add a region to the board."""
+        check_region(region)
+
+        def declare(batch: Batch) -> None:
+            opening.declare(batch, region)
+            if region.schema is not None:
+                batch.schemas[region.name] = schema_for(region.schema)
+
+        await self._task.submit(declare)
+
+    async def register_agent(self, agent: Agent) -> None:
+        """Add an agent, or replace its declaration and keep its cursor."""
+        dispatcher = self._task.dispatcher
+        check_reachable(check_agent(agent), dispatcher.reach)
+
+        def register(batch: Batch) -> None:
+            opening.register(batch, agent)
+            dispatcher.host(agent)
+
+        await self._task.submit(register)
+
+    async def retry(self, agent: str) -> None:
+        """Have an agent that is backing off, or has given up, try again now."""
+        agent = check_name(agent, "agent")
+
+        def retry(batch: Batch) -> None:
+            turns.retry(batch, agent)
+            self._task.dispatcher.tell_again(agent)
+
+        await self._task.submit(retry)
+
+    async def catch_up(self) -> None:
+        """Take in everything that other processes have been answered for."""
+        await self._task.submit(_nothing)
+
+    async def drain(self, timeout: Duration | None = None) -> None:
+        """Wait until nobody is owed anything, or the run has ended.
+
+        Raises AgentFailedError if an agent gives up, and TimeoutError after `timeout`.
+        """
+        seconds = check_timeout(timeout)
+        self._refuse_inside_turn("drain")
+        task = self._task
+        await self.catch_up()
+        hurried = isinstance(task.clock, SteppedClock)
+        task.dispatcher.skips_backoff += hurried
+        task.dispatcher.reconsider_waiting()
+        try:
+            drained = await task.until(self._drained, seconds)
+        finally:
+            task.dispatcher.skips_backoff -= hurried
+        if drained is None:
+            owed = listing(task.batch.agenda.debts())
+            raise TimeoutError(f"after {seconds:g} s, these agents are still owed writes: {owed}")
+
+    async def settle(self) -> RunOutcome | None:
+        """Drain, then end the run without waiting out `idle`. None: the predicate said go on."""
+        self._refuse_inside_turn("settle")
+        batch = self._task.batch
+        if self.outcome() is None and (missing := ending.missing_judges(batch)):
+            raise MissingRulesError(
+                f"this process cannot settle the run on board {batch.board_id!r} without its "
+                f"{' and '.join(missing)}; pass that when attaching, or abort"
+            )
+        while True:
+            await self.drain()
+            if await self._task.submit(ending.settle_if_drained):
+                return self.outcome()
+
+    async def abort(self, reason: str) -> RunOutcome:
+        """End the run now. Returns its outcome, which is another if it had already ended."""
+        if not isinstance(reason, str):
+            raise ArgumentTypeError(f"reason must be a string, not {type(reason).__name__}")
+        await self._task.submit(ending.close, ("Aborted", loggable(reason)))
+        return cast(RunOutcome, self.outcome())
+
+    async def wait_closed(self, timeout: Duration | None = None) -> RunOutcome | None:
+        """The run's outcome once it has one, or None after `timeout`."""
+        seconds = check_timeout(timeout)
+        return self.outcome() or await self._task.until(self.outcome, seconds)
+
+    def outcome(self) -> RunOutcome | None:
+        """How this model's run ended, or None while it is open."""
+        return self._task.batch.run.outcome_at(self._task.log.state.committed)
+
+    def _drained(self) -> bool | None:
+        task = self._task
+        debts = task.batch.agenda.debts()
+        if task.batch.run.closed is not None or not debts:
+            return True
+        for name, debt in debts.items():
+            if debt.gave_up:
+                error = AgentFailedError(name, task.batch.agenda.failed()[name])
+                raise error from task.dispatcher.attempts.errors.get(name)
+        return None
+
+    def _board(self, name: str, what: str) -> LocalBoard:
+        name = check_name(name, what)
+        return LocalBoard(self._task, name, self._turn_of(name))
+
+    def _turn_of(self, agent: str) -> int | None:
+        attempt = self._task.dispatcher.attempts.current()
+        return attempt.turn.sequence if attempt and attempt.agent.name == agent else None
+
+    def _refuse_inside_turn(self, call: str) -> None:
+        if attempt := self._task.dispatcher.attempts.current():
+            raise InsideTurnError(
+                f"agent {attempt.agent.name!r} called {call} inside its turn, which would wait "
+                "for that very turn; return from the handler instead"
+            )
+
+
+def _nothing(batch: Batch) -> None:
+    """Emits no event, so answering it confirms the head."""
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """One process's handle on one run of a board."""
+
+    board_id: str
+    reader: BoardReader
+    control: Control
+
+
+def model_of(task: ControlTask) -> Model:
+    return Model(task.log.board_id, task.reader, Control(task))

@@ -1,0 +1,199 @@
+"""Creating a board, or attaching to one."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from functools import partial
+from typing import NoReturn
+
+from blackboard.control.clock import Alarm, Clock, StoreClock
+from blackboard.control.committer import Committer, seal_batch
+from blackboard.control.dispatcher import Transport, check_reachable
+from blackboard.control.model import Model, model_of
+from blackboard.control.task import ControlTask
+from blackboard.core.agents import Agent
+from blackboard.core.arguments import check_callable, check_name
+from blackboard.core.batch import Batch
+from blackboard.core.commands import Step, group_too_large
+from blackboard.core.decide import opening
+from blackboard.core.errors import ArgumentTypeError, BoardExistsError
+from blackboard.core.limits import MAX_COMMIT_BYTES, MEBIBYTE
+from blackboard.core.outcomes import RunLimits
+from blackboard.core.regions import Region
+from blackboard.core.rules import AdmissionRule, Goal, Rules, TerminationPredicate
+from blackboard.core.state import BoardState
+from blackboard.history.commits import FIRST_DIGEST, new_commit_id
+from blackboard.history.log import FoldedLog
+from blackboard.history.writing import land, new_board
+from blackboard.stores.base import Store, acquire, check_store, release
+from blackboard.stores.outage import persist
+from blackboard.tasks import complete
+
+
+def create_model(
+    *,
+    board_id: str,
+    store: Store,
+    regions: Iterable[Region],
+    premises: Mapping[str, object] | None = None,
+    agents: Iterable[Agent] = (),
+    limits: RunLimits | None = None,
+    admission_rule: AdmissionRule | None = None,
+    termination_predicate: TerminationPredicate | None = None,
+    goal: Goal | None = None,
+    clock: Clock | None = None,
+    reach: Transport | None = None,
+    exist_ok: bool = False,
+) -> AbstractAsyncContextManager[Model, None]:
+    """Create a board and open its first run, for as long as the `async with` block lasts.
+
+    With `exist_ok`, a board that exists is attached to instead, and an ended run stays ended.
+    """
+    rules = Rules(regions, agents, admission_rule, termination_predicate, goal)
+    opener = Opener(store, board_id, rules, limits, clock, reach)
+    values = opening.opening_values(rules, premises)
+    return _ModelBlock(store, partial(opener.create, values, exist_ok), create=True)
+
+
+def attach_model(
+    *,
+    board_id: str,
+    store: Store,
+    regions: Iterable[Region] | None = None,
+    agents: Iterable[Agent] = (),
+    limits: RunLimits | None = None,
+    admission_rule: AdmissionRule | None = None,
+    termination_predicate: TerminationPredicate | None = None,
+    goal: Goal | None = None,
+    clock: Clock | None = None,
+    reach: Transport | None = None,
+    reopen: bool = True,
+) -> AbstractAsyncContextManager[Model, None]:
+    """Join a board's open run, for as long as the `async with` block lasts.
+
+    If the last run has ended this opens the next, under `limits` or else the last run's. With
+    `reopen=False` it finds the outcome set instead.
+    """
+    declared = () if regions is None else regions
+    rules = Rules(declared, agents, admission_rule, termination_predicate, goal)
+    opener = Opener(store, board_id, rules, limits, clock, reach)
+    return _ModelBlock(store, partial(opener.attach, reopen), create=False)
+
+
+@dataclass
+class Opener:
+    """Makes a started control task on an open store."""
+
+    store: Store
+    board_id: str
+    rules: Rules
+    limits: RunLimits | None
+    clock: Clock | None
+    reach: Transport | None
+
+    def __post_init__(self) -> None:
+        check_store(self.store)
+        self.board_id = check_name(self.board_id, "board_id")
+        if not isinstance(self.limits, RunLimits | None):
+            raise ArgumentTypeError(f"limits must be a RunLimits, not {self.limits!r:.200}")
+        if self.clock is not None and not isinstance(self.clock, Clock):
+            raise ArgumentTypeError(f"clock must be a Clock, not {self.clock!r:.200}")
+        check_callable(self.reach, "reach")
+        for agent in self.rules.agents:
+            check_reachable(agent, self.reach)
+        self._clock = self.clock or StoreClock(self.store)
+
+    async def create(self, values: Iterable[Step], exist_ok: bool) -> ControlTask:
+        store = self.store
+        try:
+            if await persist(store, store.find, self.board_id) is None:
+                return await self._start(*await self._create_log(values))
+        except BoardExistsError:
+            pass
+        if exist_ok:
+            return await self.attach(reopen=False)
+        raise BoardExistsError(
+            f"{store!r} already has a board {self.board_id!r}; open it with attach_model, "
+            "or pass exist_ok=True"
+        )
+
+    async def attach(self, reopen: bool) -> ControlTask:
+        log = await FoldedLog.open(self.store, self.board_id)
+        await log.catch_up()
+        batch = Batch(self.board_id, log.state, self.rules)
+        committer = Committer(log, batch)
+        alarm = Alarm(self._clock, lambda: None)
+        found = log.state.runs[-1]
+        next_run = len(log.state.runs) if reopen and found.closed else None
+        while True:
+            batch.begin(alarm.now(log.state.last_at))
+            opening.attach(batch, self.limits, next_run)
+            batch.finish()
+            if not batch.events:
+                await committer.stand_down()
+                break
+            if await committer.commit(committer.seal()):
+                break
+        return await self._start(log, batch)
+
+    async def _create_log(self, values: Iterable[Step]) -> tuple[FoldedLog, Batch]:
+        batch = Batch(self.board_id, BoardState(), self.rules)
+        batch.begin(self._clock.now())
+        opening.create(batch, self.limits or RunLimits(), values)
+        batch.finish()
+        commit = seal_batch(batch, new_commit_id(), FIRST_DIGEST)
+        if len(commit.events) > MAX_COMMIT_BYTES:
+            raise group_too_large(f"{MAX_COMMIT_BYTES // MEBIBYTE} MiB as events")
+        async with new_board(self.store, self.board_id) as incarnation:
+            log = FoldedLog(self.store, self.board_id, incarnation)
+            await land(log, commit)
+        batch.keep()
+        log.state = batch.state
+        return log, batch
+
+    async def _start(self, log: FoldedLog, batch: Batch) -> ControlTask:
+        task = ControlTask(log, batch, self._clock, self.reach)
+        task.judge.quiet_since = batch.now
+        for agent in self.rules.agents:
+            task.dispatcher.host(agent)
+        task.start()
+        try:
+            await model_of(task).control.catch_up()
+            # An async `notify` has by then been given its opening notification.
+            await asyncio.sleep(0)
+        except BaseException:
+            await complete(task.detach())
+            raise
+        return task
+
+
+class _ModelBlock(AbstractAsyncContextManager[Model, None]):
+    """No task group or cancel scope spans the block, so any task may leave it."""
+
+    def __init__(
+        self, store: Store, start: Callable[[], Awaitable[ControlTask]], *, create: bool
+    ) -> None:
+        self._store = store
+        self._start = start
+        self._create = create
+        self._tasks: list[ControlTask] = []
+
+    def __await__(self) -> NoReturn:
+        raise ArgumentTypeError("a model is opened with `async with ... as model`, not awaited")
+
+    async def __aenter__(self) -> Model:
+        await acquire(self._store, create=self._create)
+        try:
+            task = await self._start()
+        except BaseException:
+            await release(self._store)
+            raise
+        self._tasks.append(task)
+        return model_of(task)
+
+    async def __aexit__(self, *exception: object) -> None:
+        try:
+            await complete(self._tasks.pop().detach())
+        finally:
+            await release(self._store)

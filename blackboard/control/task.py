@@ -1,0 +1,285 @@
+"""The control task: take, decide, append, answer, wake."""
+
+import asyncio
+import contextvars
+import logging
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any, TypeVar
+
+from blackboard.control.attempts import Attempt, current_attempt
+from blackboard.control.board import LocalBoard
+from blackboard.control.clock import Alarm, Clock, SteppedClock
+from blackboard.control.committer import Committer
+from blackboard.control.dispatcher import Dispatcher, Transport
+from blackboard.control.judge import Judge
+from blackboard.control.requests import (
+    Conditions,
+    Request,
+    RequestQueue,
+    answer_all,
+    fail_all,
+    fresh,
+)
+from blackboard.core.batch import Batch
+from blackboard.core.commands import group_too_large
+from blackboard.core.errors import (
+    ArgumentError,
+    BoardDeletedError,
+    DamagedLogError,
+    DetachedError,
+    StoreError,
+    StoreUnavailableError,
+    describe,
+)
+from blackboard.core.limits import MAX_COMMIT_BYTES, MEBIBYTE
+from blackboard.core.reader import BoardReader
+from blackboard.history.log import FoldedLog
+from blackboard.stores.base import Commit
+from blackboard.tasks import stop
+
+T = TypeVar("T")
+
+logger = logging.getLogger("blackboard")
+
+DETACH_SECONDS = 3.0
+PAUSE_AFTER_OUTAGE_SECONDS = 0.1
+
+
+class ControlTask:
+    """Runs one board in this process. Everything that changes the board is a request to it."""
+
+    def __init__(self, log: FoldedLog, batch: Batch, clock: Clock, reach: Transport | None) -> None:
+        self.log = log
+        self.batch = batch
+        self.clock = clock
+        self.reader = BoardReader(log.state)
+        self.alarm = Alarm(clock, self.poke)
+        self.committer = Committer(log, batch)
+        self.judge = Judge(batch)
+        self.dispatcher = Dispatcher(self, reach)
+        self.failure: Exception | None = None
+        """Why every call now raises."""
+        self._loop = asyncio.get_running_loop()
+        self._queue = RequestQueue()
+        self._taken: list[Request] = []
+        self._conditions = Conditions()
+        self._judge_at: datetime | None = None
+        self._heard = 0
+        self._behind = False
+        self._poked = False
+        self._asleep: asyncio.Future[None] | None = None
+        self._task: asyncio.Task[None] | None = None
+
+    def start(self) -> None:
+        """Begin following the log. The batch must already be in a run."""
+        self.log.on_fold = self.judge.notice
+        self._behind = True
+        context = contextvars.copy_context()
+        context.run(current_attempt.set, None)
+        endings = [self.log.store.watch(self.log.incarnation, self._hear)]
+        if isinstance(self.clock, SteppedClock):
+            endings.append(self.clock.track(lambda: self._asleep is None))
+        name = f"blackboard control {self.log.board_id}"
+        self._task = asyncio.create_task(self._run(), name=name, context=context)
+        self._task.add_done_callback(lambda task: self._ended(task, endings))
+
+    async def detach(self) -> None:
+        """Stop this process's part in the run, which itself goes on."""
+        attempts = self.dispatcher.attempts
+        if self.failure is None:
+            self.failure = DetachedError(
+                f"the model of board {self.log.board_id!r} was used after its `async with` block "
+                "ended; attach_model opens it again"
+            )
+            attempts.stop()
+            self.poke()
+        if self._task is not None:
+            await asyncio.wait([self._task, *attempts.tasks], timeout=DETACH_SECONDS)
+            await stop(self._task)
+        if attempts.tasks:
+            for task in attempts.tasks:
+                task.cancel()
+            _, stuck = await asyncio.wait(attempts.tasks, timeout=DETACH_SECONDS / 3)
+            for task in stuck:
+                logger.warning("%s ignores cancellation, and was left running", task.get_name())
+
+    def submit(
+        self, decision: Callable[..., T], arguments: tuple[Any, ...] = (), size_bytes: int = 0
+    ) -> "asyncio.Future[T]":
+        """Have `decision(batch, *arguments)` made. It is answered once its batch has landed."""
+        self.require_attached()
+        answer = self._loop.create_future()
+        self._queue.append(Request(decision, arguments, size_bytes, answer))
+        if self._asleep is not None:
+            self.poke()
+        return answer
+
+    def submit_last(self, decision: Callable[..., None], *arguments: Any) -> None:
+        """A decision that nobody waits for, and that is still made while detaching."""
+        answer = self._loop.create_future()
+        answer.add_done_callback(asyncio.Future.exception)
+        self._queue.append(Request(decision, arguments, 0, answer))
+        self.poke()
+
+    async def until(self, condition: Callable[[], T | None], timeout: float | None) -> T | None:
+        """The first answer other than None that `condition` gives between two commits."""
+        self.require_attached()
+        if self._asleep is not None and (result := condition()) is not None:
+            return result
+        self.poke()
+        return await self._conditions.wait(condition, timeout)
+
+    def require_attached(self) -> None:
+        if self.failure is not None:
+            raise fresh(self.failure)
+        if asyncio.get_running_loop() is not self._loop:
+            raise ArgumentError(
+                f"the model of board {self.log.board_id!r} belongs to another event loop; "
+                "from a thread, use asyncio.run_coroutine_threadsafe"
+            )
+
+    def board_for(self, attempt: Attempt) -> LocalBoard:
+        return LocalBoard(self, attempt.agent.name, attempt.turn.sequence)
+
+    def poke(self) -> None:
+        """Go round once more, whether or not any request is waiting."""
+        self._poked = True
+        asleep, self._asleep = self._asleep, None
+        if asleep is not None and not asleep.done():
+            asleep.set_result(None)
+
+    def _hear(self, head: int | None) -> None:
+        if head is None:
+            self._behind = True
+        else:
+            self._heard = max(self._heard, head)
+        # While awake, the head may be that of our own commit; the loop looks again afterwards.
+        if self._behind or (self._asleep is not None and self._heard > self.log.sequence):
+            self.poke()
+
+    async def _run(self) -> None:
+        while True:
+            try:
+                await self._cycle()
+            except StoreUnavailableError as error:
+                await self._give_up_batch(error)
+            if self.failure is not None and not self._queue:
+                return
+            if self._queue or self._poked or self._heard > self.log.sequence:
+                await asyncio.sleep(0)
+            else:
+                self._asleep = self._loop.create_future()
+                await self._asleep
+
+    async def _cycle(self) -> None:
+        log, batch = self.log, self.batch
+        self._poked = False
+        self._taken = self._queue.take()
+        # A batch with no events proves nothing about the head, so it needs a look at the store
+        # that began after its requests were made.
+        confirmed = self._behind or self._heard > log.sequence
+        if confirmed:
+            self._behind = False
+            self._heard = 0
+            await log.catch_up()
+        while True:
+            commit = self._decide()
+            if commit is not None:
+                if await self.committer.commit(commit):
+                    break
+            elif confirmed or not self._taken:
+                await self.committer.stand_down()
+                break
+            else:
+                head = log.sequence
+                await log.catch_up()
+                if log.sequence == head:
+                    break
+            confirmed = True
+            self._taken = [request for request in self._taken if not request.answer.done()]
+        answer_all(self._taken)
+        self._taken = []
+        self.dispatcher.deliver()
+        if self._conditions:
+            self._conditions.review()
+        if batch.run.closed is None:
+            self.alarm.ring_by(self.dispatcher.look_at)
+            self.alarm.ring_by(self._judge_at)
+        else:
+            self.judge.forget()
+            self.alarm.cancel()
+
+    def _decide(self) -> Commit | None:
+        """Decide the requests taken, or as many of them as fit in a commit."""
+        while True:
+            commit = self._decide_all()
+            if commit is None or len(commit.events) <= MAX_COMMIT_BYTES:
+                return commit
+            self.batch.discard()
+            if len(self._taken) > 1:
+                half = len(self._taken) // 2
+                self._queue.put_back(self._taken[half:])
+                del self._taken[half:]
+            else:
+                error = group_too_large(f"{MAX_COMMIT_BYTES // MEBIBYTE} MiB as events")
+                fail_all([self._taken.pop().answer], error)
+
+    def _decide_all(self) -> Commit | None:
+        batch = self.batch
+        batch.begin(self.alarm.now(batch.state.last_at))
+        try:
+            self.judge.before_requests()
+            for request in self._taken:
+                try:
+                    request.result = batch.decide(request.decision, request.arguments)
+                    request.error = None
+                except Exception as error:
+                    request.error = error
+            self.dispatcher.plan()
+            if self.failure is None:
+                self._judge_at = self.judge.after_requests(self.dispatcher.held_until)
+        finally:
+            batch.finish()
+        return self.committer.seal() if batch.events else None
+
+    async def _give_up_batch(self, error: StoreUnavailableError) -> None:
+        """The outage outlasted the store's patience. Tell who is waiting, and keep trying."""
+        self.batch.discard()
+        logger.warning("board %r cannot reach its store: %s", self.log.board_id, error)
+        for requests, in_doubt in (self._taken, error.may_have_landed), (self._queue, False):
+            fate = "may have landed" if in_doubt else "did not land"
+            told = StoreUnavailableError(f"{error}; the request {fate}", in_doubt)
+            told.__cause__ = error
+            fail_all([request.answer for request in requests], told)
+        self._taken = []
+        self._queue.clear()
+        self._behind = self._poked = True
+        if self.failure is None:
+            await asyncio.sleep(PAUSE_AFTER_OUTAGE_SECONDS)
+
+    def _ended(self, task: "asyncio.Task[None]", endings: list[Callable[[], None]]) -> None:
+        board_id = self.log.board_id
+        error = None if task.cancelled() else task.exception()
+        if isinstance(error, BoardDeletedError | DamagedLogError | StoreError):
+            self.failure = error
+        elif error is not None or self.failure is None:
+            why = "was cancelled" if error is None else f"died of {describe(error)}"
+            self.failure = DetachedError(f"the control task of board {board_id!r} {why}")
+            self.failure.__cause__ = error
+        waiting = [request.answer for request in (*self._taken, *self._queue)]
+        if error is not None and not (waiting or self._conditions):
+            logger.warning("board %r has stopped: %s", board_id, self.failure)
+        if self._taken and isinstance(self.failure, DetachedError):
+            in_doubt = DetachedError(f"{self.failure}; this request may have landed")
+            in_doubt.__cause__ = self.failure.__cause__
+            fail_all(waiting[: len(self._taken)], in_doubt)
+        fail_all([*waiting, *self._conditions], self.failure)
+        self._taken = []
+        self._queue.clear()
+        self.batch.discard()
+        self.alarm.cancel()
+        self.dispatcher.attempts.stopped = True
+        self.dispatcher.attempts.cancel()
+        for ending in endings:
+            ending()

@@ -1,0 +1,143 @@
+"""Who is owed what, and from when. It all follows from the log; this only saves recomputing it."""
+
+from collections import defaultdict
+from datetime import datetime
+
+from msgspec import Struct
+
+from blackboard.core.agents import Notification
+from blackboard.core.events import AgentRegistered
+from blackboard.core.histories import RegionHistory
+from blackboard.core.state import BEGINNING, AgentState, BoardState
+
+
+class Debt(Struct, gc=False):
+    """The writes that an agent has not acknowledged."""
+
+    to_sequence: int
+    window_ends_at: datetime
+    blocked_until: datetime
+    """The end of a lease or of a backoff."""
+    gave_up: bool
+
+    @property
+    def ready_at(self) -> datetime:
+        return max(self.window_ends_at, self.blocked_until)
+
+
+def subscriptions_of(state: BoardState, declaration: AgentRegistered) -> list[RegionHistory]:
+    if declaration.subscribes_to is not None:
+        return [state.regions[name] for name in declaration.subscribes_to]
+    readable = declaration.reads_from
+    return [
+        history
+        for history in state.regions.values()
+        if history.kind == "premise" and (readable is None or history.name in readable)
+    ]
+
+
+class Agenda:
+    """The debts at the state's head. The work done is in proportion to what changed."""
+
+    def __init__(self, state: BoardState) -> None:
+        self.changed: set[str] = set()
+        """Agents whose debt may have changed; whoever delivers clears this."""
+        self.leases: dict[str, datetime] = {}
+        """When each lease expires, as of the last call to `debts`."""
+        self._state = state
+        self._debts: dict[str, Debt] = {}
+        self._subscriptions: dict[str, list[RegionHistory]] = {}
+        self._subscribers: defaultdict[str, set[str]] = defaultdict(set)
+        state.stirred_agents.update(state.agents)
+
+    def debts(self) -> dict[str, Debt]:
+        state = self._state
+        stirred = state.stirred_agents
+        for name in stirred:
+            self._subscribe(name)
+        for region in state.stirred_regions:
+            stirred.update(self._subscribers[region])
+        state.stirred_regions.clear()
+        if stirred:
+            for name in stirred:
+                agent = state.agents.get(name)
+                debt = agent and self._debt(name, agent)
+                if debt:
+                    self._debts[name] = debt
+                else:
+                    self._debts.pop(name, None)
+                if agent and agent.turn:
+                    self.leases[name] = agent.lease_expires_at
+                else:
+                    self.leases.pop(name, None)
+            self.changed |= stirred
+            stirred.clear()
+        return self._debts
+
+    def notification(self, board_id: str, name: str) -> Notification:
+        """What an agent that is owed something is told."""
+        to_sequence = self.debts()[name].to_sequence
+        agent = self._state.agents[name]
+        regions = frozenset(
+            [
+                history.name
+                for history in self._subscriptions[name]
+                if history.last_by_others(name) > agent.cursor
+            ]
+        )
+        error = agent.failure.last.error if agent.failure else None
+        return Notification(
+            to_sequence, board_id, name, agent.cursor + 1, to_sequence, regions, error
+        )
+
+    def window_end(self, name: str, after: int) -> datetime:
+        """When the first batch window closes on the writes that the agent is owed past `after`."""
+        registered = self._state.agents[name].declaration.sequence
+        ends = []
+        for history in self._subscriptions[name]:
+            if history.last_by_others(name) <= after:
+                continue
+            if not history.declarations[-1].batch_window:
+                return BEGINNING
+            first = history.first_by_others(name, after)
+            if first is None or first.sequence < registered:
+                return BEGINNING
+            ends.append(first.at + history.batch_window)
+        return min(ends, default=BEGINNING)
+
+    def failed(self) -> dict[str, str]:
+        """The last error of each agent that gave up and has not tried again."""
+        return {
+            name: failure.last.error
+            for name in sorted(self.debts())
+            if (failure := self._state.agents[name].failure) and failure.last.retry_at is None
+        }
+
+    def _subscribe(self, name: str) -> None:
+        agent = self._state.agents.get(name)
+        histories = subscriptions_of(self._state, agent.declaration) if agent else []
+        known = self._subscriptions.get(name)
+        if histories != known:
+            for history in known or ():
+                self._subscribers[history.name].discard(name)
+            for history in histories:
+                self._subscribers[history.name].add(name)
+            self._subscriptions[name] = histories
+
+    def _debt(self, name: str, agent: AgentState) -> Debt | None:
+        to_sequence = 0
+        for history in self._subscriptions[name]:
+            to_sequence = max(to_sequence, history.last_by_others(name))
+        if to_sequence <= agent.cursor:
+            return None
+        blocked_until = agent.lease_expires_at
+        gave_up = False
+        after = agent.cursor
+        if agent.failure is not None:
+            last = agent.failure.last
+            if last.retry_at is None:
+                gave_up = to_sequence <= last.to_sequence
+                after = last.to_sequence
+            elif agent.turn is None:
+                blocked_until = last.retry_at
+        return Debt(to_sequence, self.window_end(name, after), blocked_until, gave_up)

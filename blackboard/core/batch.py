@@ -1,0 +1,82 @@
+"""The events that one process has decided and not yet committed."""
+
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from blackboard.core.agenda import Agenda
+from blackboard.core.events import Event
+from blackboard.core.reader import DecidingReader
+from blackboard.core.rules import Rules
+from blackboard.core.schemas import Schema, schema_for
+from blackboard.core.state import BEGINNING, BoardState, Run
+
+T = TypeVar("T")
+
+
+class Batch:
+    """What a decision works on: the state, the time, the rules, and the events so far.
+
+    A decision is a plain function of a batch. It emits events, which are folded at once so that
+    the next decision sees them, and returns its caller's answer.
+    """
+
+    run: Run
+    """The run that this process takes part in; set by the decision that opens or joins it."""
+
+    def __init__(self, board_id: str, state: BoardState, rules: Rules) -> None:
+        self.board_id = board_id
+        self.state = state
+        self.rules = rules
+        self.agenda = Agenda(state)
+        self.reader = DecidingReader(state)
+        self.schemas: dict[str, Schema] = {
+            region.name: schema_for(region.schema)
+            for region in rules.regions
+            if region.schema is not None
+        }
+        self.now = BEGINNING
+        self.events: list[Event] = []
+
+    def begin(self, now: datetime) -> None:
+        self.now = now
+        self.reader.deciding = True
+
+    def finish(self) -> None:
+        self.reader.deciding = False
+
+    def decide(self, decision: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+        """Make one decision, leaving no trace of it if it raises."""
+        head = self.state.head
+        try:
+            return decision(self, *arguments)
+        except Exception:
+            self.truncate(head)
+            raise
+
+    def stamp(self) -> tuple[int, datetime]:
+        """The sequence and time of the next event."""
+        return self.state.head + 1, self.now
+
+    def emit(self, event: Event) -> None:
+        self.state.apply(event)
+        self.events.append(event)
+
+    def tie(self, after: int) -> None:
+        """Mark the events past that sequence as one atomic group."""
+        events = self.events
+        for index in range(after - self.state.committed, len(events) - 1):
+            events[index] = replace(events[index], continues=True)
+
+    def truncate(self, sequence: int) -> None:
+        del self.events[sequence - self.state.committed :]
+        self.state.truncate(sequence)
+
+    def discard(self) -> None:
+        self.truncate(self.state.committed)
+
+    def keep(self) -> None:
+        self.state.commit()
+        self.events = []

@@ -1,0 +1,193 @@
+"""Content to JSON and back, refusing whatever the trip would change."""
+
+import dataclasses
+import math
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from blackboard.core.errors import ContentError
+from blackboard.core.limits import MAX_CONTENT_BYTES, MAX_CONTENT_DEPTH, MEBIBYTE
+
+decode_content = msgspec.json.Decoder().decode
+_encode = msgspec.json.Encoder().encode
+
+_SMALL_INTEGER = 2**64
+_LARGEST_INTEGER = 10**4_000
+_ADVICE = {
+    "bytes": "decode it, or write it as base64",
+    "bytearray": "decode it, or write it as base64",
+    "set": "write sorted(it)",
+    "frozenset": "write sorted(it)",
+    "datetime": "write it.isoformat()",
+    "date": "write it.isoformat()",
+    "Decimal": "write str(it)",
+    "UUID": "write str(it)",
+}
+
+
+def encode_content(content: object) -> bytes:
+    """The JSON that the log keeps for `content`."""
+    try:
+        _spend((content,), MAX_CONTENT_DEPTH, MAX_CONTENT_BYTES + 1)
+        data = _encode(content)
+    except (_NotPlainError, UnicodeEncodeError):
+        data = _encode(_Converter().convert(content, typed=False))
+    if len(data) > MAX_CONTENT_BYTES:
+        raise _too_large()
+    return data
+
+
+class _NotPlainError(Exception):
+    """The quick check met something that needs converting, or reporting with its path."""
+
+
+def _spend(values: Iterable[Any], depth_left: int, bytes_left: int) -> int:
+    """Check that values are exact JSON types, charging at most their encoded size.
+
+    The budget bounds the work on a huge value, and on a small one that shares its parts.
+    """
+    for value in values:
+        kind = type(value)
+        if kind is str:
+            bytes_left -= len(value)
+        elif kind is int:
+            if not -_SMALL_INTEGER < value < _SMALL_INTEGER:
+                raise _NotPlainError
+        elif kind is dict and depth_left:
+            for key in value:
+                if type(key) is not str:
+                    raise _NotPlainError
+                bytes_left -= len(key)
+            bytes_left = _spend(value.values(), depth_left - 1, bytes_left)
+        elif (kind is list or kind is tuple) and depth_left:
+            bytes_left = _spend(value, depth_left - 1, bytes_left - len(value))
+        elif not (value is None or kind is bool or (kind is float and math.isfinite(value))):
+            raise _NotPlainError
+        bytes_left -= 1
+        if bytes_left < 0:
+            raise _too_large()
+    return bytes_left
+
+
+def _too_large() -> ContentError:
+    return ContentError(
+        f"content is larger than the limit of {MAX_CONTENT_BYTES // MEBIBYTE} MiB as JSON; "
+        "split it, or store it elsewhere and write a reference"
+    )
+
+
+def is_pydantic_model(value: object) -> bool:
+    pydantic = sys.modules.get("pydantic")
+    return pydantic is not None and isinstance(value, pydantic.BaseModel)
+
+
+class _Converter:
+    """The careful path: rebuilds a value from exact JSON types and knows where it is.
+
+    Inside a struct, dataclass or model (`typed`), the type says how to read a field back, so
+    its JSON form of a set, a datetime or an integer key is no silent change.
+    """
+
+    def __init__(self) -> None:
+        self._path: list[str | int] = []
+        self._bytes_left = MAX_CONTENT_BYTES
+
+    def convert(self, value: Any, typed: bool) -> Any:
+        self._charge(1)
+        if value is None or isinstance(value, bool):
+            return value
+        if isinstance(value, str):
+            return self._text(value)
+        if isinstance(value, int):
+            if not -_LARGEST_INTEGER < value < _LARGEST_INTEGER:
+                raise self._fault("is an integer of more than 4,000 digits; write it as a string")
+            self._charge(value.bit_length() // 4)
+            return int.__int__(value)
+        if isinstance(value, float):
+            if not math.isfinite(value):
+                raise self._fault(f"is {float(value)}, which JSON cannot hold; write None instead")
+            return float.__float__(value)
+        if isinstance(value, dict | list | tuple):
+            if len(self._path) >= MAX_CONTENT_DEPTH:
+                raise self._too_deep()
+            if isinstance(value, dict):
+                return self._object(value, typed)
+            return [self._member(index, item, typed) for index, item in enumerate(value)]
+        return self.convert(self._json_form(value), typed=True)
+
+    def _object(self, value: dict[Any, Any], typed: bool) -> dict[str, Any]:
+        converted: dict[str, Any] = {}
+        for key, item in value.items():
+            if isinstance(key, str):
+                name = self._text(key)
+            elif typed and type(key) is int:
+                name = str(key)
+            else:
+                raise self._fault(f"has a key of type {type(key).__name__}; JSON keys are strings")
+            if name in converted:
+                raise self._fault(f"has two keys that both become {name!r}")
+            converted[name] = self._member(name, item, typed)
+        return converted
+
+    def _member(self, step: str | int, value: object, typed: bool) -> Any:
+        self._path.append(step)
+        converted = self.convert(value, typed)
+        self._path.pop()
+        return converted
+
+    def _text(self, text: str) -> str:
+        self._charge(len(text))
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise self._fault("holds a lone surrogate, which UTF-8 cannot encode") from None
+        return str.__str__(text)
+
+    def _json_form(self, value: Any) -> Any:
+        name = type(value).__name__
+        is_dataclass = dataclasses.is_dataclass(value) and not isinstance(value, type)
+        if not (is_dataclass or isinstance(value, msgspec.Struct) or is_pydantic_model(value)):
+            advice = _ADVICE.get(name, "use JSON types, a dataclass, a Struct or a pydantic model")
+            raise self._fault(f"is of type {name}, which JSON does not have; {advice}")
+        try:
+            return msgspec.to_builtins(value, enc_hook=self._dump_model)
+        except ContentError:
+            raise
+        except RecursionError:
+            raise self._too_deep() from None
+        except (TypeError, ValueError) as error:
+            raise self._fault(f"is a {name} with no JSON form: {error}") from error
+
+    def _dump_model(self, model: Any) -> Any:
+        if not is_pydantic_model(model):
+            raise TypeError(f"it holds a {type(model).__name__}")
+        # pydantic's JSON mode turns a NaN in an untyped field into None.
+        self._refuse_non_finite(model.model_dump(by_alias=True))
+        return model.model_dump(mode="json", by_alias=True)
+
+    def _refuse_non_finite(self, value: object) -> None:
+        if isinstance(value, float):
+            self.convert(value, typed=True)
+        elif isinstance(value, dict | list | tuple):
+            for step, item in value.items() if isinstance(value, dict) else enumerate(value):
+                self._path.append(step)
+                self._refuse_non_finite(item)
+                self._path.pop()
+
+    def _charge(self, size: int) -> None:
+        self._bytes_left -= size
+        if self._bytes_left < 0:
+            raise _too_large()
+
+    def _too_deep(self) -> ContentError:
+        del self._path[4:]
+        return self._fault(
+            f"is nested deeper than the limit of {MAX_CONTENT_DEPTH} levels, or contains itself"
+        )
+
+    def _fault(self, problem: str) -> ContentError:
+        place = "".join(f"[{step!r:.80}]" for step in self._path)
+        return ContentError(f"content{place} {problem}")

@@ -1,0 +1,1 @@
+"""Decisions: plain functions from a batch and a request to events and an answer."""

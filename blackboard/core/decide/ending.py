@@ -1,0 +1,96 @@
+"""Judging when a run ends."""
+
+import inspect
+from datetime import datetime
+
+from blackboard.core import events
+from blackboard.core.batch import Batch
+from blackboard.core.errors import describe
+from blackboard.core.reader import BoardReader
+from blackboard.core.rules import TerminationDecision, wrong_answer
+
+
+def close(batch: Batch, outcome: events.OutcomeName, reason: str | None = None) -> None:
+    """End the run, unless it has ended."""
+    if batch.run.closed is None:
+        unfinished = tuple(sorted(batch.agenda.debts()))
+        failed = batch.agenda.failed()
+        batch.emit(events.RunClosed(*batch.stamp(), outcome, reason, unfinished, failed))
+
+
+def judge_writes(batch: Batch, reader: BoardReader) -> None:
+    """End the run if the atomic group that `reader` ends with meets the goal or the limit."""
+    run = batch.run
+    goal = batch.rules.goal
+    if goal is not None and run.closed is None:
+        try:
+            answer = goal(reader)
+            if type(answer) is not bool and inspect.isawaitable(answer):
+                raise wrong_answer("goal", answer, "true or false")
+            reached = bool(answer)
+        except Exception as error:
+            close(batch, "Aborted", f"the goal raised {describe(error)}")
+        else:
+            if reached:
+                close(batch, "Completed")
+    max_writes = run.limits.max_writes
+    if max_writes is not None and len(batch.state.writes) - run.uncounted_writes >= max_writes:
+        close(batch, "WriteLimitReached")
+
+
+def judge_wall_clock(batch: Batch) -> None:
+    deadline = batch.run.deadline
+    if deadline is not None and batch.now >= deadline:
+        close(batch, "WallClockExpired")
+
+
+def missing_judges(batch: Batch) -> list[str]:
+    """The run's goal and predicate that this process lacks, and without which it cannot settle."""
+    return [
+        name
+        for name in batch.run.opened.functions
+        if name != "admission_rule" and getattr(batch.rules, name) is None
+    ]
+
+
+def idle_deadline(batch: Batch, quiet_since: datetime) -> datetime | None:
+    """When the run will have been idle long enough. Leases, retries and windows are activity."""
+    idle = batch.run.limits.idle
+    if idle is None:
+        return None
+    pending = [debt.ready_at for debt in batch.agenda.debts().values() if not debt.gave_up]
+    return max(batch.state.last_at, quiet_since, *pending, *batch.agenda.leases.values()) + idle
+
+
+def settle(batch: Batch) -> None:
+    """End the run as Settled, if the termination predicate agrees."""
+    predicate = batch.rules.termination_predicate
+    if batch.run.closed is not None:
+        return
+    try:
+        decision = TerminationDecision.COMPLETE if predicate is None else predicate(batch.reader)
+        if not isinstance(decision, TerminationDecision):
+            raise wrong_answer("termination_predicate", decision, "a TerminationDecision")
+    except Exception as error:
+        close(batch, "Aborted", f"the termination predicate raised {describe(error)}")
+    else:
+        if decision is TerminationDecision.COMPLETE:
+            close(batch, "Settled")
+
+
+def settle_if_drained(batch: Batch) -> bool:
+    """Try to settle now. False: something is owed again, so the caller must drain first."""
+    if batch.run.closed is None and batch.agenda.debts():
+        return False
+    settle(batch)
+    return True
+
+
+def attention_at(batch: Batch) -> datetime | None:
+    """When the open run next needs a control task, even if nobody writes to it."""
+    moments = [batch.run.deadline, idle_deadline(batch, batch.now)]
+    agents = batch.state.agents
+    for name, debt in batch.agenda.debts().items():
+        if not debt.gave_up and agents[name].declaration.delivery != "pull":
+            moments.append(max(debt.ready_at, batch.now))
+    return min(filter(None, moments), default=None)

@@ -1,0 +1,193 @@
+"""Opening a board or its next run, and declaring regions and agents."""
+
+from collections.abc import Iterable, Mapping
+from datetime import timedelta
+
+from msgspec import Raw
+from msgspec.structs import replace
+
+from blackboard.core import events
+from blackboard.core.agenda import subscriptions_of
+from blackboard.core.agents import Agent, delivery_of
+from blackboard.core.batch import Batch
+from blackboard.core.commands import SetPremise, Step, prepare_group
+from blackboard.core.decide.ending import judge_wall_clock, judge_writes
+from blackboard.core.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    ContentError,
+    DuplicateRegionError,
+    PremiseError,
+    RegionKindError,
+    RunClosedError,
+    UndeclaredRegionError,
+    listing,
+)
+from blackboard.core.outcomes import RunLimits
+from blackboard.core.regions import Level, Region
+from blackboard.core.rules import Rules, functions_of
+
+
+def opening_values(rules: Rules, premises: Mapping[str, object] | None) -> tuple[Step, ...]:
+    """The premises' first values, checked and encoded."""
+    if not isinstance(premises, Mapping | None):
+        raise ArgumentTypeError(f"premises must be a dict, not {type(premises).__name__}")
+    given = premises or {}
+    declared = [region.name for region in rules.regions if region.kind == "premise"]
+    if unknown := given.keys() - declared:
+        raise PremiseError(
+            f"premises names {listing(map(str, unknown))}, but the declared premises are "
+            + listing(declared)
+        )
+    if missing := set(declared) - given.keys():
+        raise PremiseError(f"premises must give an opening value to {listing(missing)}")
+    commands = [SetPremise(name, given[name], 0) for name in declared]
+    return prepare_group(commands, "", None, None).steps
+
+
+def create(batch: Batch, limits: RunLimits, values: Iterable[Step]) -> None:
+    """The first group of a board: its run, regions, opening values and agents."""
+    _open_run(batch, limits)
+    for region in batch.rules.regions:
+        declare(batch, region)
+    for step in values:
+        schema = batch.schemas.get(step.region)
+        if schema and (fault := schema.fault(step.content)):
+            raise ContentError(
+                f"the opening value of {step.region!r} does not fit its schema: {fault}"
+            )
+        batch.emit(events.PremiseSet(*batch.stamp(), step.region, None, 1, Raw(step.content)))
+    for agent in batch.rules.agents:
+        register(batch, agent)
+    batch.tie(0)
+    if batch.state.writes:
+        judge_writes(batch, batch.reader)
+
+
+def attach(batch: Batch, limits: RunLimits | None, next_run: int | None) -> None:
+    """Join the latest run, after opening the one at index `next_run` if nobody else has."""
+    state = batch.state
+    batch.run = state.runs[-1]
+    judge_wall_clock(batch)
+    head = state.head
+    if len(state.runs) == next_run:
+        _open_run(batch, limits or batch.run.limits)
+    for region in batch.rules.regions:
+        _reconcile(batch, region)
+    if batch.run.closed is not None:
+        return
+    for agent in batch.rules.agents:
+        register(batch, agent)
+    batch.tie(head)
+    if state.writes and state.writes[-1].sequence > batch.run.opened.sequence:
+        judge_writes(batch, batch.reader)
+
+
+def declare(batch: Batch, region: Region) -> None:
+    _require_open(batch, f"declare {region.name!r}")
+    if region.name in batch.state.regions:
+        raise DuplicateRegionError(f"a region named {region.name!r} is already declared")
+    batch.emit(_declaration(batch, region))
+
+
+def register(batch: Batch, agent: Agent) -> None:
+    _require_open(batch, f"register {agent.name!r}")
+    state = batch.state
+    for scope in ("subscribes_to", "writes_to", "reads_from"):
+        for name in sorted(getattr(agent, scope) or ()):
+            try:
+                state.region(name)
+            except UndeclaredRegionError as error:
+                raise UndeclaredRegionError(f"{scope} of agent {agent.name!r}: {error}") from None
+    event = events.AgentRegistered(
+        *batch.stamp(),
+        agent.name,
+        delivery_of(agent),
+        _ordered(agent.subscribes_to),
+        _ordered(agent.writes_to),
+        _ordered(agent.reads_from),
+        agent.retries,
+        agent.skip_failed,
+        _seconds(agent.timeout),
+        agent.lease.total_seconds(),
+    )
+    if agent.run is not None and not subscriptions_of(state, event):
+        raise ArgumentError(
+            f"nothing could ever wake agent {agent.name!r}: it subscribes to no region. By default "
+            "an agent hears only of premises; name a level in subscribes_to"
+        )
+    known = state.agents.get(agent.name)
+    if known is None or not _says_the_same(known.declaration, event):
+        batch.emit(event)
+
+
+def _open_run(batch: Batch, limits: RunLimits) -> None:
+    batch.emit(
+        events.RunOpened(
+            *batch.stamp(),
+            _seconds(limits.wall_clock),
+            _seconds(limits.idle),
+            limits.max_writes,
+            functions_of(batch.rules),
+        )
+    )
+    batch.run = batch.state.runs[-1]
+
+
+def _reconcile(batch: Batch, region: Region) -> None:
+    """Bring the log's declaration of a region up to date with this process's."""
+    history = batch.state.regions.get(region.name)
+    event = _declaration(batch, region)
+    if history is not None:
+        known = history.declarations[-1]
+        if known.kind != event.kind:
+            raise RegionKindError(
+                f"{region.name!r} is a {known.kind} region on this board, not a {event.kind} region"
+            )
+        if event.unique_by not in (None, known.unique_by):
+            raise DuplicateRegionError(
+                f"level {region.name!r} was declared with unique_by={known.unique_by!r}, which "
+                "cannot change; declare a new level"
+            )
+        # What a process leaves unsaid, it leaves alone.
+        event = replace(
+            event,
+            batch_window=event.batch_window or known.batch_window,
+            schema=known.schema if event.schema is None else event.schema,
+            unique_by=known.unique_by,
+        )
+        if _says_the_same(known, event):
+            return
+    if batch.run.closed is None:
+        batch.emit(event)
+
+
+def _declaration(batch: Batch, region: Region) -> events.RegionDeclared:
+    return events.RegionDeclared(
+        *batch.stamp(),
+        region.name,
+        region.kind,
+        region.batch_window.total_seconds(),
+        region.json_schema,
+        region.unique_by if isinstance(region, Level) else None,
+    )
+
+
+def _says_the_same(known: events.Event, event: events.Event) -> bool:
+    return replace(known, sequence=event.sequence, at=event.at, continues=False) == event
+
+
+def _require_open(batch: Batch, action: str) -> None:
+    if batch.run.closed is not None:
+        raise RunClosedError(
+            f"cannot {action}: the run has ended as {batch.run.closed.outcome}. "
+            "attach_model opens the next"
+        )
+
+
+def _ordered(names: frozenset[str] | None) -> tuple[str, ...] | None:
+    return None if names is None else tuple(sorted(names))
+
+
+def _seconds(duration: timedelta | None) -> float | None:
+    return None if duration is None else duration.total_seconds()

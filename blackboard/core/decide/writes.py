@@ -1,0 +1,219 @@
+"""Admitting writes."""
+
+from msgspec import Raw
+
+from blackboard.core import events
+from blackboard.core.batch import Batch
+from blackboard.core.commands import Group, Step
+from blackboard.core.content import decode_content
+from blackboard.core.decide.ending import judge_writes
+from blackboard.core.errors import IdempotencyKeyError, MissingRulesError, listing, loggable
+from blackboard.core.histories import Record, RegionHistory, UniqueHistory
+from blackboard.core.results import (
+    CommitResult,
+    Conflict,
+    Refusal,
+    Rejected,
+    RejectionCause,
+    Written,
+)
+from blackboard.core.rules import (
+    Accept,
+    ProposedContribution,
+    ProposedPremiseWrite,
+    ProposedWrite,
+    Reject,
+    wrong_answer,
+)
+
+_LOGGED_CAUSES = (RejectionCause.ADMISSION, RejectionCause.NOT_PERMITTED)
+
+
+def commit(batch: Batch, group: Group) -> CommitResult:
+    """Land a group, and end the run if that is what it does."""
+    head = batch.state.head
+    result = admit(batch, group)
+    if batch.state.head > head and type(result) is list:
+        if len(result) > 1:
+            batch.tie(head)
+        judge_writes(batch, batch.reader)
+    return result
+
+
+def check(batch: Batch, group: Group) -> Refusal | None:
+    head = batch.state.head
+    result = admit(batch, group)
+    batch.truncate(head)
+    return None if isinstance(result, list) else result
+
+
+def admit(batch: Batch, group: Group) -> CommitResult:
+    """Emit an event for each step, or at most the refusal of one."""
+    state = batch.state
+    if group.idempotency_key is not None:
+        receipts = state.receipts.get((group.writer, group.idempotency_key))
+        if receipts is not None:
+            return _repeat(batch, group, receipts)
+    head = state.head
+    results: list[Written] = []
+    for step in group.steps:
+        result = _admit_step(batch, group, step, len(results) if group.idempotency_key else 0)
+        if not isinstance(result, Written):
+            batch.truncate(head)
+            if isinstance(result, Rejected) and result.cause in _LOGGED_CAUSES:
+                _log_refusal(batch, group, step, result)
+            return result
+        results.append(result)
+    return results
+
+
+def run_closed(batch: Batch) -> Rejected:
+    outcome = batch.run.closed.outcome if batch.run.closed else None
+    return Rejected(RejectionCause.RUN_CLOSED, f"the run has ended as {outcome}")
+
+
+def _admit_step(batch: Batch, group: Group, step: Step, position: int) -> Written | Refusal:
+    state = batch.state
+    history = state.region(step.region, step.kind)
+    if batch.run.closed is not None:
+        return run_closed(batch)
+    if group.writer in state.agents and (refusal := _scope_refusal(batch, group, step)) is not None:
+        return refusal
+    if history.declarations[-1].schema is not None:
+        refusal = _schema_refusal(batch, step)
+        if refusal is not None:
+            return refusal
+    if step.kind == "level":
+        return _contribute(batch, group, step, position, history)
+    return _set_premise(batch, group, step, position, history)
+
+
+def _contribute(
+    batch: Batch, group: Group, step: Step, position: int, history: RegionHistory
+) -> Written | Rejected:
+    if isinstance(history, UniqueHistory):
+        identity = history.identity(step.content)
+        if identity is None:
+            return Rejected(
+                RejectionCause.ADMISSION,
+                f"level {step.region!r} is unique by {history.field!r}, so its content must be "
+                "an object with that field",
+            )
+        if first := history.first_with.get(identity):
+            return Written(first.sequence, repeated=True)
+    if batch.run.has_rule or batch.rules.admission_rule is not None:
+        proposed = ProposedContribution(group.writer, step.region, decode_content(step.content))
+        if (refusal := _rule_refusal(batch, proposed)) is not None:
+            return refusal
+    sequence = batch.state.head + 1
+    batch.emit(
+        events.Contributed(
+            sequence,
+            batch.now,
+            step.region,
+            group.writer,
+            Raw(step.content),
+            turn=group.turn,
+            idempotency_key=group.idempotency_key,
+            position=position,
+        )
+    )
+    return Written(sequence)
+
+
+def _set_premise(
+    batch: Batch, group: Group, step: Step, position: int, history: RegionHistory
+) -> Written | Refusal:
+    version = len(history.records)
+    if step.expected_version != version:
+        return Conflict(version)
+    if batch.run.has_rule or batch.rules.admission_rule is not None:
+        value = decode_content(step.content)
+        proposed = ProposedPremiseWrite(group.writer, step.region, value, version)
+        if (refusal := _rule_refusal(batch, proposed)) is not None:
+            return refusal
+    batch.emit(
+        events.PremiseSet(
+            *batch.stamp(),
+            step.region,
+            group.writer,
+            version + 1,
+            Raw(step.content),
+            turn=group.turn,
+            idempotency_key=group.idempotency_key,
+            position=position,
+        )
+    )
+    return Written(batch.state.head, version + 1)
+
+
+def _scope_refusal(batch: Batch, group: Group, step: Step) -> Rejected | None:
+    writable = batch.state.agents[group.writer].declaration.writes_to
+    if writable is None or step.region in writable:
+        return None
+    return Rejected(
+        RejectionCause.NOT_PERMITTED,
+        f"agent {group.writer!r} may not write to {step.region!r}; its writes_to is "
+        + listing(writable),
+    )
+
+
+def _schema_refusal(batch: Batch, step: Step) -> Rejected | None:
+    schema = batch.schemas.get(step.region)
+    if schema is None:
+        raise MissingRulesError(
+            f"region {step.region!r} has a schema that this process lacks; pass the region, with "
+            "its schema, in `regions` (on the command line, --rules)"
+        )
+    fault = schema.fault(step.content)
+    if fault is None:
+        return None
+    reason = f"the content does not fit the schema of {step.region!r}: {fault}"
+    return Rejected(RejectionCause.ADMISSION, loggable(reason))
+
+
+def _rule_refusal(batch: Batch, proposed: ProposedWrite) -> Rejected | None:
+    rule = batch.rules.admission_rule
+    if rule is None:
+        raise MissingRulesError(
+            f"the run on board {batch.board_id!r} has an admission rule that this process lacks; "
+            "pass it as `admission_rule` (on the command line, --rules)"
+        )
+    verdict = rule(proposed, batch.reader)
+    if isinstance(verdict, Accept):
+        return None
+    if isinstance(verdict, Reject):
+        return Rejected(RejectionCause.ADMISSION, loggable(str(verdict.reason)))
+    raise wrong_answer("admission_rule", verdict, "Accept() or Reject(reason)")
+
+
+def _log_refusal(batch: Batch, group: Group, step: Step, refusal: Rejected) -> None:
+    batch.emit(
+        events.WriteRefused(
+            *batch.stamp(), step.region, group.writer, refusal.cause, refusal.reason, group.turn
+        )
+    )
+
+
+def _repeat(batch: Batch, group: Group, receipts: dict[int, Record]) -> list[Written]:
+    """The first answer again, for a group whose idempotency key is already in the log."""
+    results = []
+    for position, step in enumerate(group.steps):
+        history = batch.state.region(step.region, step.kind)
+        record = receipts.get(position) or _answered_without_event(history, step)
+        if record is None or record.region != step.region:
+            break
+        results.append(Written(record.sequence, record.version, repeated=True))
+    if len(results) < len(group.steps) or max(receipts) >= len(results):
+        first = next(iter(receipts.values()))
+        raise IdempotencyKeyError(
+            f"{group.writer!r} already used the idempotency key {group.idempotency_key!r} for "
+            f"another write (to {first.region!r}, at sequence {first.sequence}); use a new key"
+        )
+    return results
+
+
+def _answered_without_event(history: RegionHistory, step: Step) -> Record | None:
+    if isinstance(history, UniqueHistory):
+        return history.first_with.get(history.identity(step.content))
+    return None

@@ -1,0 +1,176 @@
+"""What a caller's mistake, or a failure outside the board, raises."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import Any
+
+from blackboard.core.limits import MAX_MESSAGE_CHARACTERS
+
+_MOST_NAMES_LISTED = 20
+
+
+class BlackboardError(Exception):
+    """The base of every error this library raises."""
+
+
+class ArgumentError(BlackboardError, ValueError):
+    """An argument has the right type and an unusable value."""
+
+
+class ArgumentTypeError(BlackboardError, TypeError):
+    """An argument has the wrong type."""
+
+
+class ContentError(BlackboardError, TypeError):
+    """Content is not JSON, would change on the way to JSON, or is past a limit."""
+
+
+class UndeclaredRegionError(BlackboardError):
+    """No region has that name."""
+
+
+class RegionKindError(BlackboardError):
+    """The region exists and is of another kind."""
+
+
+class DuplicateRegionError(BlackboardError):
+    """A region of that name is already declared."""
+
+
+class DuplicateAgentError(BlackboardError):
+    """One list of agents uses a name twice."""
+
+
+class PremiseError(BlackboardError):
+    """The opening values do not name exactly the declared premises."""
+
+
+class UnsetPremiseError(BlackboardError):
+    """The premise has no value yet."""
+
+
+class IdempotencyKeyError(BlackboardError):
+    """The writer has already used this idempotency key for another write."""
+
+
+class UnknownNotificationError(BlackboardError):
+    """The agent is not registered, or the id lies beyond the end of the log."""
+
+
+class ReadNotPermittedError(BlackboardError):
+    """The region is outside the agent's `reads_from`."""
+
+
+class InsideTurnError(BlackboardError):
+    """The call would acknowledge, or wait for, the very turn that makes it."""
+
+
+class RunClosedError(BlackboardError):
+    """The run has ended, so nothing more can be declared or registered in it."""
+
+
+class MissingRulesError(BlackboardError):
+    """This process lacks the admission rule or schema that covers the write."""
+
+
+class AgentFailedError(BlackboardError):
+    """An agent used up its retries. `agent` is its name and `error` its last error."""
+
+    def __init__(self, agent: str, error: str) -> None:
+        super().__init__(agent, error)
+        self.agent = agent
+        self.error = error
+
+    def __str__(self) -> str:
+        return (
+            f"agent {self.agent!r} gave up: {self.error}. "
+            "control.retry() tries again and control.ack() skips the write"
+        )
+
+
+class DetachedError(BlackboardError):
+    """The model no longer has a control task: its block was left, or the task died."""
+
+
+class BoardExistsError(DuplicateRegionError):
+    """The store already has a board with that id."""
+
+
+class UnknownBoardError(BlackboardError):
+    """The store has no board with that id."""
+
+
+class BoardDeletedError(BlackboardError):
+    """The board was deleted while in use."""
+
+
+class DamagedLogError(BlackboardError):
+    """The log cannot be trusted from `first_sequence` on."""
+
+    def __init__(self, board_id: str, first_sequence: int, last_sequence: int, fault: str) -> None:
+        super().__init__(board_id, first_sequence, last_sequence, fault)
+        self.board_id = board_id
+        self.first_sequence = first_sequence
+        self.last_sequence = last_sequence
+        self.fault = fault
+
+    def __str__(self) -> str:
+        message = (
+            f"board {self.board_id!r} is damaged at sequences {self.first_sequence} to "
+            f"{self.last_sequence}: {self.fault}"
+        )
+        if self.first_sequence > 1:
+            message += f". It can still be replayed or exported up to {self.first_sequence - 1}"
+        return message
+
+
+class StoreError(BlackboardError):
+    """The store cannot be used as given, and trying again will not help."""
+
+
+class SchemaVersionError(StoreError):
+    """The data was written in a newer format than this version reads."""
+
+
+class StoreUnavailableError(StoreError):
+    """The database did not answer. `may_have_landed`: the write might be in the log even so."""
+
+    def __init__(self, message: str = "the store is unavailable", may_have_landed: bool = False):
+        super().__init__(message)
+        self.may_have_landed = may_have_landed
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (*self.args, self.may_have_landed)
+
+
+def listing(names: Iterable[str]) -> str:
+    """Names for an error message: quoted, sorted and few enough to read."""
+    ordered = sorted(names)
+    shown = ", ".join(map(repr, ordered[:_MOST_NAMES_LISTED])) or "none"
+    hidden = len(ordered) - _MOST_NAMES_LISTED
+    return f"{shown} and {hidden} more" if hidden > 0 else shown
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A " (did you mean …?)" for a misspelt name, or nothing."""
+    close = get_close_matches(name[:256], list(known), n=1)
+    return f" (did you mean {close[0]!r}?)" if close else ""
+
+
+def loggable(text: str) -> str:
+    """Free text made fit for an event: bounded, and with no lone surrogate."""
+    if len(text) > MAX_MESSAGE_CHARACTERS:
+        text = text[: MAX_MESSAGE_CHARACTERS - 1] + "…"
+    return text.encode(errors="backslashreplace").decode()
+
+
+def describe(error: BaseException) -> str:
+    """An exception as the text that the log keeps of it."""
+    if isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        return describe(error.exceptions[0])
+    try:
+        message = str(error)
+    except Exception:
+        message = ""
+    name = type(error).__name__
+    return loggable(f"{name}: {message}" if message else name)

@@ -1,0 +1,265 @@
+"""The board as a fold over its log."""
+
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from typing import Any, ClassVar
+
+from msgspec import Raw, Struct
+from msgspec.structs import replace
+
+from blackboard.core import events, outcomes
+from blackboard.core.errors import RegionKindError, UndeclaredRegionError, listing, suggestion
+from blackboard.core.events import Event
+from blackboard.core.histories import Record, RegionHistory, UniqueHistory
+from blackboard.core.outcomes import RunLimits, RunOutcome
+from blackboard.core.regions import RegionKind
+
+BEGINNING = datetime.min.replace(tzinfo=UTC)
+
+_KIND_USES = {"level": "write and read_level", "premise": "set_premise and read_premise"}
+
+
+class Run:
+    """One run of the board."""
+
+    def __init__(self, opened: events.RunOpened, earlier_writes: int) -> None:
+        self.opened = opened
+        self.limits = RunLimits(opened.wall_clock, opened.idle, opened.max_writes)
+        self.deadline = opened.at + self.limits.wall_clock if self.limits.wall_clock else None
+        self.has_rule = "admission_rule" in opened.functions
+        self.uncounted_writes = earlier_writes
+        self.closed: events.RunClosed | None = None
+
+    def outcome_at(self, sequence: int) -> RunOutcome | None:
+        closed = self.closed
+        return None if closed is None or closed.sequence > sequence else outcome_of(closed)
+
+
+def outcome_of(closed: events.RunClosed) -> RunOutcome:
+    reason = [closed.reason or ""] if closed.outcome == "Aborted" else []
+    outcome: RunOutcome = getattr(outcomes, closed.outcome)(
+        *reason, unfinished=frozenset(closed.unfinished), failed=dict(closed.failed)
+    )
+    return outcome
+
+
+class Failure(Struct, frozen=True):
+    """An agent's failures since it last made progress."""
+
+    count: int
+    first_to_sequence: int
+    last: events.TurnFailed
+
+
+class AgentState(Struct, frozen=True):
+    declaration: events.AgentRegistered
+    cursor: int = 0
+    turn: int | None = None
+    lease_expires_at: datetime = BEGINNING
+    failure: Failure | None = None
+
+    @property
+    def lease(self) -> timedelta:
+        return timedelta(seconds=self.declaration.lease)
+
+    @property
+    def failure_in_progress(self) -> Failure | None:
+        """The failures that the next attempt continues. Giving up starts the count again."""
+        return self.failure if self.failure and self.failure.last.retry_at else None
+
+
+class BoardState:
+    """Everything that the events up to `head` imply.
+
+    Events past `committed` are tentative: `truncate` takes them back and `commit` keeps them.
+    """
+
+    def __init__(self) -> None:
+        self.head = 0
+        self.committed = 0
+        self.last_at = BEGINNING
+        self.runs: list[Run] = []
+        self.regions: dict[str, RegionHistory] = {}
+        self.agents: dict[str, AgentState] = {}
+        self.writes: list[Record] = []
+        self.receipts: dict[tuple[str | None, str], dict[int, Record]] = {}
+        # What changed since the agenda last looked, in either direction.
+        self.stirred_regions: set[str] = set()
+        self.stirred_agents: set[str] = set()
+        self._committed_at = BEGINNING
+        self._undo: list[tuple[int, Callable[[], object]]] = []
+        self._writers: dict[str | None, str | None] = {}
+
+    def apply(self, event: Event) -> None:
+        self._FOLDS[type(event)](self, event)
+        self.head = event.sequence
+        self.last_at = event.at
+
+    def commit(self) -> None:
+        self.committed = self.head
+        self._committed_at = self.last_at
+        self._undo.clear()
+
+    def truncate(self, sequence: int) -> None:
+        """Take back the tentative events after `sequence`."""
+        while self.writes and self.writes[-1].sequence > sequence:
+            region = self.writes.pop().region
+            self.regions[region].pop()
+            self.stirred_regions.add(region)
+        while self._undo and self._undo[-1][0] > sequence:
+            self._undo.pop()[1]()
+        self.head = sequence
+        if sequence == self.committed:
+            self.last_at = self._committed_at
+
+    def region(
+        self, name: str, kind: RegionKind | None = None, at: int | None = None
+    ) -> RegionHistory:
+        """The region, if it is of that kind and was declared by sequence `at`."""
+        history = self.regions.get(name)
+        if history is None or (at is not None and history.declarations[0].sequence > at):
+            bound = self.head if at is None else at
+            known = [key for key, other in self.regions.items() if other.declaration_at(bound)]
+            raise UndeclaredRegionError(
+                f"no region is named {name!r:.300}{suggestion(str(name), known)}; "
+                f"the declared regions are {listing(known)}"
+            )
+        if kind is not None and history.kind != kind:
+            raise RegionKindError(
+                f"{name!r} is a {history.kind} region, not a {kind} region; "
+                f"use {_KIND_USES[history.kind]}"
+            )
+        return history
+
+    def _run_opened(self, event: events.RunOpened) -> None:
+        self.runs.append(Run(event, len(self.writes)))
+        self._undo.append((event.sequence, self.runs.pop))
+        for name, agent in self.agents.items():
+            self._set_agent(event, name, AgentState(agent.declaration, agent.cursor))
+
+    def _run_closed(self, event: events.RunClosed) -> None:
+        self.runs[-1].closed = event
+        self._undo.append((event.sequence, partial(setattr, self.runs[-1], "closed", None)))
+
+    def _region_declared(self, event: events.RegionDeclared) -> None:
+        history = self.regions.get(event.region)
+        if history is not None:
+            history.declarations.append(event)
+            self._undo.append((event.sequence, history.declarations.pop))
+        else:
+            self.regions[event.region] = (
+                UniqueHistory(event, event.unique_by) if event.unique_by else RegionHistory(event)
+            )
+            self._undo.append((event.sequence, partial(self.regions.pop, event.region)))
+        # Default subscriptions and batch windows depend on the declarations.
+        stir_all = partial(self.stirred_agents.update, self.agents)
+        stir_all()
+        self._undo.append((event.sequence, stir_all))
+
+    def _contributed(self, event: events.Contributed[Raw]) -> None:
+        self._record(event, bytes(event.content), None)
+
+    def _premise_set(self, event: events.PremiseSet[Raw]) -> None:
+        self._record(event, bytes(event.value), event.version)
+
+    def _record(self, event: events.WriteEvent, content: bytes, version: int | None) -> None:
+        history = self.regions[event.region]
+        writer = self._writers.setdefault(event.writer, event.writer)
+        record = Record(event.sequence, event.at, history.name, writer, content, version)
+        history.append(record)
+        self.writes.append(record)
+        self.stirred_regions.add(history.name)
+        if writer is None:
+            self._count_out(event)
+        if event.idempotency_key is not None:
+            self._keep_receipt((writer, event.idempotency_key), event.position, record)
+
+    def _count_out(self, event: Event) -> None:
+        run = self.runs[-1]
+        undo = partial(setattr, run, "uncounted_writes", run.uncounted_writes)
+        self._undo.append((event.sequence, undo))
+        run.uncounted_writes += 1
+
+    def _keep_receipt(self, key: tuple[str | None, str], position: int, record: Record) -> None:
+        if key not in self.receipts:
+            self.receipts[key] = {}
+            # A group is only ever taken back whole.
+            self._undo.append((record.sequence, partial(self.receipts.pop, key)))
+        self.receipts[key][position] = record
+
+    def _write_refused(self, event: events.WriteRefused) -> None:
+        """Changes nothing; it is in the log for those who read it."""
+
+    def _agent_registered(self, event: events.AgentRegistered) -> None:
+        known = self.agents.get(event.agent)
+        agent = replace(known, declaration=event, failure=None) if known else AgentState(event)
+        self._set_agent(event, event.agent, agent)
+
+    def _turn_started(self, event: events.TurnStarted) -> None:
+        agent = self.agents[event.agent]
+        started = AgentState(
+            agent.declaration,
+            agent.cursor,
+            event.sequence,
+            event.expires_at,
+            agent.failure_in_progress,
+        )
+        self._set_agent(event, event.agent, started)
+
+    def _turn_renewed(self, event: events.TurnRenewed) -> None:
+        agent = replace(self.agents[event.agent], lease_expires_at=event.expires_at)
+        self._set_agent(event, event.agent, agent)
+
+    def _turn_released(self, event: events.TurnReleased) -> None:
+        self._set_agent(event, event.agent, self._without_lease(event.agent, event.turn))
+
+    def _turn_failed(self, event: events.TurnFailed) -> None:
+        agent = self._without_lease(event.agent, event.turn)
+        earlier = agent.failure_in_progress
+        failure = (
+            Failure(earlier.count + 1, earlier.first_to_sequence, event)
+            if earlier
+            else Failure(1, event.to_sequence, event)
+        )
+        self._set_agent(event, event.agent, replace(agent, failure=failure))
+
+    def _retry_requested(self, event: events.RetryRequested) -> None:
+        self._set_agent(event, event.agent, replace(self.agents[event.agent], failure=None))
+
+    def _acknowledged(self, event: events.Acknowledged) -> None:
+        agent = self._without_lease(event.agent, event.turn)
+        self._set_agent(event, event.agent, replace(agent, cursor=event.cursor, failure=None))
+
+    def _without_lease(self, name: str, turn: int | None) -> AgentState:
+        agent = self.agents[name]
+        if agent.turn != turn:
+            return agent
+        return AgentState(agent.declaration, agent.cursor, failure=agent.failure)
+
+    def _set_agent(self, event: Event, name: str, agent: AgentState) -> None:
+        self._undo.append((event.sequence, partial(self._put_agent, name, self.agents.get(name))))
+        self._put_agent(name, agent)
+
+    def _put_agent(self, name: str, agent: AgentState | None) -> None:
+        if agent is None:
+            del self.agents[name]
+        else:
+            self.agents[name] = agent
+        self.stirred_agents.add(name)
+
+    _FOLDS: ClassVar[dict[type[Event], Callable[["BoardState", Any], None]]] = {
+        events.RunOpened: _run_opened,
+        events.RunClosed: _run_closed,
+        events.RegionDeclared: _region_declared,
+        events.AgentRegistered: _agent_registered,
+        events.Contributed: _contributed,
+        events.PremiseSet: _premise_set,
+        events.WriteRefused: _write_refused,
+        events.TurnStarted: _turn_started,
+        events.TurnRenewed: _turn_renewed,
+        events.TurnReleased: _turn_released,
+        events.TurnFailed: _turn_failed,
+        events.RetryRequested: _retry_requested,
+        events.Acknowledged: _acknowledged,
+    }

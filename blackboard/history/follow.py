@@ -1,0 +1,34 @@
+"""A board's events as they happened, and then as they happen."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+
+from blackboard.core.arguments import check_integer
+from blackboard.core.events import Event, RunClosed, decode_public_events
+from blackboard.history.log import LogCursor
+from blackboard.stores.base import Store, opened
+
+
+async def follow(
+    store: Store, board_id: str, from_sequence: int = 0, until_closed: bool = False
+) -> AsyncGenerator[Event, None]:
+    """Every event from `from_sequence` on, past then live."""
+    check_integer(from_sequence, "from_sequence")
+    async with opened(store, create=False):
+        log = await LogCursor.open(store, board_id)
+        news = asyncio.Event()
+        unwatch = store.watch(log.incarnation, lambda head: news.set())
+        try:
+            while True:
+                news.clear()
+                page = await log.next_page()
+                for commit in page.commits:
+                    for event in log.step(commit, decode_public_events):
+                        if event.sequence >= from_sequence:
+                            yield event
+                        if until_closed and isinstance(event, RunClosed):
+                            return
+                if log.sequence >= page.head:
+                    await news.wait()
+        finally:
+            unwatch()

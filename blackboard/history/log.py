@@ -1,0 +1,116 @@
+"""Reading one board's log in order, a page at a time."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Self
+
+from blackboard.core.arguments import check_name
+from blackboard.core.errors import (
+    BlackboardError,
+    BoardDeletedError,
+    DamagedLogError,
+    UnknownBoardError,
+    describe,
+    listing,
+    suggestion,
+)
+from blackboard.core.events import Event, decode_raw_events
+from blackboard.core.limits import MAX_INTEGER, MEBIBYTE
+from blackboard.core.state import BoardState
+from blackboard.history.commits import FIRST_DIGEST, unseal
+from blackboard.stores.base import Commit, Page, Store
+from blackboard.stores.outage import persist
+
+PAGE_EVENTS = 2_500
+PAGE_BYTES = MEBIBYTE
+_BOARDS_OFFERED = 20
+
+
+async def find_board(store: Store, board_id: str) -> int:
+    """The board's incarnation."""
+    board_id = check_name(board_id, "board_id")
+    incarnation = await persist(store, store.find, board_id)
+    if incarnation is None:
+        some = await persist(store, lambda: store.list_boards(limit=_BOARDS_OFFERED))
+        known = [board.board_id for board in some]
+        raise UnknownBoardError(
+            f"{store!r} has no board {board_id!r}{suggestion(board_id, known)}; its boards "
+            f"{'include' if len(known) == _BOARDS_OFFERED else 'are'} {listing(known)}"
+        )
+    return incarnation
+
+
+def deleted(board_id: str) -> BoardDeletedError:
+    return BoardDeletedError(
+        f"board {board_id!r} has been deleted; a board that now has this id is another one, "
+        "and needs opening anew"
+    )
+
+
+class LogCursor:
+    """A position between two commits, which moves only over commits that check out."""
+
+    def __init__(self, store: Store, board_id: str, incarnation: int) -> None:
+        self.store = store
+        self.board_id = board_id
+        self.incarnation = incarnation
+        self.sequence = 0
+        self.digest = FIRST_DIGEST
+
+    @classmethod
+    async def open(cls, store: Store, board_id: str) -> Self:
+        return cls(store, board_id, await find_board(store, board_id))
+
+    async def next_page(self) -> Page:
+        store = self.store
+        try:
+            return await persist(
+                store, store.read, self.incarnation, self.sequence + 1, PAGE_EVENTS, PAGE_BYTES
+            )
+        except BoardDeletedError:
+            raise deleted(self.board_id) from None
+
+    def step(self, commit: Commit, decode: Callable[[bytes], list[Event]]) -> list[Event]:
+        events = unseal(self.board_id, commit, self.sequence, self.digest, decode)
+        self.sequence = commit.last_sequence
+        self.digest = commit.digest
+        return events
+
+
+class FoldedLog(LogCursor):
+    """A cursor, and the state of the board up to it."""
+
+    def __init__(self, store: Store, board_id: str, incarnation: int) -> None:
+        super().__init__(store, board_id, incarnation)
+        self.state = BoardState()
+        self.on_fold: Callable[[list[Event]], None] | None = None
+
+    async def catch_up(self, to_sequence: int = MAX_INTEGER, page: Page | None = None) -> None:
+        """Fold at least what was committed before this call, stopping early at `to_sequence`."""
+        page = page or await self.next_page()
+        # Chasing each later head would never end while a faster process writes.
+        target = min(page.head, to_sequence)
+        while page.commits:
+            for commit in page.commits:
+                if self.sequence >= to_sequence:
+                    return
+                self.fold(commit)
+            if self.sequence >= target:
+                return
+            await asyncio.sleep(0)
+            page = await self.next_page()
+
+    def fold(self, commit: Commit) -> None:
+        events = self.step(commit, decode_raw_events)
+        state = self.state
+        try:
+            for event in events:
+                state.apply(event)
+        except (LookupError, BlackboardError) as error:
+            fault = f"event {state.head + 1} does not follow from those before ({describe(error)})"
+            raise DamagedLogError(
+                self.board_id, commit.first_sequence, commit.last_sequence, fault
+            ) from error
+        state.commit()
+        if self.on_fold is not None:
+            self.on_fold(events)

@@ -1,0 +1,94 @@
+"""Appending a commit and learning its fate; making a board that appears whole or not at all."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+from blackboard.core.errors import (
+    BoardDeletedError,
+    BoardExistsError,
+    StoreError,
+    StoreUnavailableError,
+)
+from blackboard.history.commits import new_incarnation
+from blackboard.history.log import PAGE_BYTES, PAGE_EVENTS, LogCursor, deleted
+from blackboard.stores.base import Commit, Page, Store
+from blackboard.stores.outage import Outage, persist
+from blackboard.tasks import complete
+
+RESERVED_PAUSE_SECONDS = 0.001
+LONGEST_RESERVED_PAUSE_SECONDS = 0.02
+DISCARD_SECONDS = 5.0
+
+
+async def land(log: LogCursor, commit: Commit) -> Page | None:
+    """Append at the cursor and move it. If another commit took that place, return its page.
+
+    A failed append may land later, so not finding the commit proves nothing. The identical
+    commit is sent again until some commit fills its place.
+    """
+    store = log.store
+    outage = None
+    in_doubt = False
+    pause = RESERVED_PAUSE_SECONDS
+    while True:
+        appending = True
+        try:
+            if await store.append(log.incarnation, commit):
+                break
+            appending = False
+            page = await store.read(log.incarnation, commit.first_sequence, PAGE_EVENTS, PAGE_BYTES)
+        except StoreUnavailableError as error:
+            in_doubt = in_doubt or (appending and error.may_have_landed)
+            outage = outage or Outage(store)
+            await outage.pause(error, in_doubt)
+            continue
+        except BoardDeletedError:
+            raise deleted(log.board_id) from None
+        if page.commits:
+            if page.commits[0].id == commit.id:
+                break
+            return page
+        if page.head < log.sequence:
+            raise StoreError(
+                f"the log of board {log.board_id!r} went back from sequence {log.sequence} to "
+                f"{page.head}, as after restoring a backup; attach to it anew"
+            )
+        await asyncio.sleep(pause)
+        pause = min(pause * 1.5, LONGEST_RESERVED_PAUSE_SECONDS)
+    log.sequence = commit.last_sequence
+    log.digest = commit.digest
+    return None
+
+
+def board_exists(store: Store, board_id: str) -> BoardExistsError:
+    return BoardExistsError(f"{store!r} already has a board {board_id!r}")
+
+
+@asynccontextmanager
+async def new_board(store: Store, board_id: str) -> AsyncIterator[int]:
+    """The incarnation of a log for the block to fill. It is named only if the block succeeds."""
+    incarnation = new_incarnation()
+    try:
+        await persist(store, store.begin, incarnation)
+        yield incarnation
+    except BaseException as error:
+        await complete(_discard(store, incarnation))
+        if isinstance(error, StoreUnavailableError):
+            error.may_have_landed = False
+        raise
+    try:
+        published = await persist(store, store.publish, board_id, incarnation)
+    except StoreUnavailableError as error:
+        error.may_have_landed = True
+        raise
+    if not published:
+        await complete(_discard(store, incarnation))
+        raise board_exists(store, board_id)
+
+
+async def _discard(store: Store, incarnation: int) -> None:
+    # A log with no name takes up room and does no other harm, so one try is enough.
+    with suppress(StoreError, TimeoutError):
+        async with asyncio.timeout(DISCARD_SECONDS):
+            await store.delete(incarnation)

@@ -1,0 +1,217 @@
+"""The store protocol. A store keeps commits in order and never looks inside one."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable, Collection
+from contextlib import asynccontextmanager
+from datetime import timedelta
+from typing import Self
+
+import anyio
+from msgspec import Struct
+
+from blackboard.core.arguments import Duration, check_duration
+from blackboard.core.errors import ArgumentTypeError, SchemaVersionError, StoreError
+from blackboard.stores.watcher import HeadCallback, Watcher
+from blackboard.tasks import complete
+
+FORMAT_VERSION = 1
+DEFAULT_OUTAGE_TIMEOUT = 30.0
+
+
+class Commit(Struct, frozen=True, gc=False):
+    """Consecutive events that land together. Times are microseconds since the Unix epoch."""
+
+    first_sequence: int
+    last_sequence: int
+    id: bytes
+    digest: bytes
+    """Covers these events and, through the digest before it, all earlier ones."""
+    at_us: int
+    is_open: bool
+    """Whether a run is open after this commit."""
+    due_us: int | None
+    """When that run next needs a control task, if ever."""
+    events: bytes
+    """A JSON array in UTF-8."""
+
+
+class Page(Struct, frozen=True):
+    """Some commits in order, and the last sequence of their log, which may lie further on."""
+
+    commits: list[Commit]
+    head: int
+
+
+class StoredBoard(Struct, frozen=True):
+    """A board's name, and what its last commit says."""
+
+    board_id: str
+    incarnation: int
+    head: int
+    at_us: int
+    is_open: bool
+    due_us: int | None
+
+
+class Store(ABC):
+    """A database of boards. Use it as an async context manager, or pass it unopened.
+
+    A log belongs to an incarnation, a random positive 63-bit number, and a board's id points to
+    one. Any method may raise StoreUnavailableError, and is then called again with the same
+    arguments for up to `outage_timeout`.
+    """
+
+    poll_interval: float | None = 0.5
+    """Seconds between looks at the heads of watched logs; None if `announce` misses nothing."""
+    clock_offset = timedelta(0)
+    """How far the database server's clock is ahead of this machine's."""
+
+    def __init__(self, *, outage_timeout: Duration = DEFAULT_OUTAGE_TIMEOUT) -> None:
+        self.outage_timeout = check_duration(outage_timeout, "outage_timeout").total_seconds()
+        self._users = 0
+        self._transition = anyio.Lock()
+        self._watcher = Watcher(self.changed_heads)
+
+    @abstractmethod
+    async def connect(self, *, create: bool) -> None:
+        """Reach the database. If it is not set up, set it up or else raise UnknownBoardError."""
+
+    @abstractmethod
+    async def disconnect(self) -> None:
+        """Let go of whatever `connect` took, even if that stopped halfway."""
+
+    @abstractmethod
+    async def begin(self, incarnation: int) -> None:
+        """Start an empty log that no board points to yet. Repeating this changes nothing."""
+
+    @abstractmethod
+    async def publish(self, board_id: str, incarnation: int) -> bool:
+        """Point the id at a log that has a commit. False: it points to another."""
+
+    @abstractmethod
+    async def find(self, board_id: str) -> int | None:
+        """The incarnation that the id points to."""
+
+    @abstractmethod
+    async def append(self, incarnation: int, commit: Commit) -> bool:
+        """Durably add the commit if the log's head is just before it.
+
+        False, with nothing changed: the head is elsewhere, the log is gone, or it is reserved
+        for another commit.
+        """
+
+    @abstractmethod
+    async def read(
+        self, incarnation: int, from_sequence: int, max_events: int, max_bytes: int
+    ) -> Page:
+        """The commits from the one that holds `from_sequence`, or BoardDeletedError.
+
+        A page ends with the commit that reaches either bound, if not sooner, and is empty only
+        when there is no such commit.
+        """
+
+    @abstractmethod
+    async def heads(self, incarnations: Collection[int]) -> dict[int, int]:
+        """The last sequence of each of these logs that exists."""
+
+    @abstractmethod
+    async def list_boards(
+        self, *, after: str = "", limit: int = 1000, due_by_us: int | None = None
+    ) -> list[StoredBoard]:
+        """Boards whose id follows `after`, in code point order; fewer than `limit` at the end.
+
+        With `due_by_us`, only open boards that need attention by then.
+        """
+
+    @abstractmethod
+    async def delete(self, incarnation: int) -> None:
+        """Remove a log and the id that points to it, if they exist."""
+
+    @abstractmethod
+    async def reserve(
+        self, incarnation: int, commit_id: bytes, waited: float, duration: float
+    ) -> None:
+        """Refuse other commits for `duration` seconds, or until the one with this id lands.
+
+        This is how a process that keeps losing races gets its turn. It has waited `waited`
+        seconds, and displaces a live reservation only if that one began waiting later or is its
+        own. Safety never depends on it.
+        """
+
+    async def changed_heads(self, incarnations: Collection[int]) -> dict[int, int] | None:
+        """What the poll calls: `heads`, or None if the store knows that nothing has changed."""
+        return await self.heads(incarnations)
+
+    def announce(self, incarnation: int, head: int | None) -> None:
+        """Tell this process's watchers of a new head, or with None that the log is gone."""
+        self._watcher.announce(incarnation, head)
+
+    def watch(self, incarnation: int, callback: HeadCallback) -> Callable[[], None]:
+        """Hear of new heads until the function returned is called. Watch first, then read."""
+        self.require_open()
+        return self._watcher.watch(incarnation, callback, self.poll_interval)
+
+    def require_open(self) -> None:
+        if not self._users:
+            raise StoreError(f"{self!r} is not open; use it in `async with`")
+
+    async def __aenter__(self) -> Self:
+        await acquire(self, create=True)
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await release(self)
+
+
+async def acquire(store: Store, *, create: bool) -> None:
+    """Count one more user of the store, connecting for the first."""
+    check_store(store)
+    async with store._transition:
+        if not store._users:
+            try:
+                await store.connect(create=create)
+            except BaseException:
+                await complete(store.disconnect())
+                raise
+        store._users += 1
+
+
+async def release(store: Store) -> None:
+    async def disconnect_if_last() -> None:
+        async with store._transition:
+            store._users -= 1
+            if not store._users:
+                await store._watcher.stop()
+                await store.disconnect()
+
+    await complete(disconnect_if_last())
+
+
+@asynccontextmanager
+async def opened(store: Store, *, create: bool) -> AsyncIterator[None]:
+    await acquire(store, create=create)
+    try:
+        yield
+    finally:
+        await release(store)
+
+
+def check_store(store: object) -> None:
+    if not isinstance(store, Store):
+        raise ArgumentTypeError(
+            f"store must be a store such as SqliteStore(path), not {type(store).__name__}; "
+            "open_store(url) makes one from a path or URL"
+        )
+
+
+def check_format(version: int, place: str) -> None:
+    if version > FORMAT_VERSION:
+        raise SchemaVersionError(
+            f"{place} is in format {version}, and this aioblackboard reads up to format "
+            f"{FORMAT_VERSION}; upgrade aioblackboard"
+        )
+
+
+def now_us() -> int:
+    return time.time_ns() // 1000

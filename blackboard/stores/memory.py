@@ -1,0 +1,120 @@
+"""Boards that last as long as the store object."""
+
+import time
+from bisect import bisect_left
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from blackboard.core.errors import BoardDeletedError
+from blackboard.stores.base import Commit, Page, Store, StoredBoard
+
+
+@dataclass
+class _Log:
+    commits: list[Commit] = field(default_factory=list)
+    head: int = 0
+    board_id: str | None = None
+    reserved_for: bytes | None = None
+    reserved_since: float = 0
+    reserved_until: float = 0
+
+    def is_reserved_against(self, commit_id: bytes) -> bool:
+        return self.reserved_for not in (None, commit_id) and self.reserved_until > time.monotonic()
+
+
+class InMemoryStore(Store):
+    """Keeps boards in this process, for tests and for runs that need not survive it."""
+
+    poll_interval: float | None = None
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._logs: dict[int, _Log] = {}
+        self._names: dict[str, int] = {}
+
+    def __repr__(self) -> str:
+        return "InMemoryStore()"
+
+    async def connect(self, *, create: bool) -> None:
+        """There is nothing to reach."""
+
+    async def disconnect(self) -> None:
+        """The boards stay, for the next time the store is opened."""
+
+    async def begin(self, incarnation: int) -> None:
+        self._logs.setdefault(incarnation, _Log())
+
+    async def publish(self, board_id: str, incarnation: int) -> bool:
+        log = self._logs.get(incarnation)
+        if log is None or self._names.setdefault(board_id, incarnation) != incarnation:
+            return False
+        log.board_id = board_id
+        return True
+
+    async def find(self, board_id: str) -> int | None:
+        return self._names.get(board_id)
+
+    async def append(self, incarnation: int, commit: Commit) -> bool:
+        log = self._logs.get(incarnation)
+        if log is None or log.head != commit.first_sequence - 1:
+            return False
+        if log.is_reserved_against(commit.id):
+            return False
+        log.commits.append(commit)
+        log.head = commit.last_sequence
+        log.reserved_for = None
+        self.announce(incarnation, log.head)
+        return True
+
+    async def read(
+        self, incarnation: int, from_sequence: int, max_events: int, max_bytes: int
+    ) -> Page:
+        log = self._logs.get(incarnation)
+        if log is None:
+            raise BoardDeletedError
+        start = bisect_left(log.commits, from_sequence, key=attrgetter("last_sequence"))
+        commits = []
+        for commit in log.commits[start : start + max_events]:
+            commits.append(commit)
+            max_bytes -= len(commit.events)
+            if max_bytes <= 0 or commit.last_sequence >= from_sequence + max_events - 1:
+                break
+        return Page(commits, log.head)
+
+    async def heads(self, incarnations: Collection[int]) -> dict[int, int]:
+        return {number: self._logs[number].head for number in incarnations if number in self._logs}
+
+    async def list_boards(
+        self, *, after: str = "", limit: int = 1000, due_by_us: int | None = None
+    ) -> list[StoredBoard]:
+        boards = []
+        for board_id, incarnation in self._names.items():
+            log = self._logs[incarnation]
+            last = log.commits[-1]
+            if board_id > after and (
+                due_by_us is None
+                or (last.is_open and last.due_us is not None and last.due_us <= due_by_us)
+            ):
+                boards.append(
+                    StoredBoard(
+                        board_id, incarnation, log.head, last.at_us, last.is_open, last.due_us
+                    )
+                )
+        return sorted(boards, key=attrgetter("board_id"))[:limit]
+
+    async def delete(self, incarnation: int) -> None:
+        log = self._logs.pop(incarnation, None)
+        if log is not None and log.board_id is not None:
+            del self._names[log.board_id]
+        self.announce(incarnation, None)
+
+    async def reserve(
+        self, incarnation: int, commit_id: bytes, waited: float, duration: float
+    ) -> None:
+        log = self._logs.get(incarnation)
+        now = time.monotonic()
+        if log and (not log.is_reserved_against(commit_id) or now - waited < log.reserved_since):
+            log.reserved_for = commit_id
+            log.reserved_since = now - waited
+            log.reserved_until = now + duration

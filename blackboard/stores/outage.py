@@ -1,0 +1,46 @@
+"""Riding out a database that is briefly away."""
+
+import asyncio
+import random
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar, TypeVarTuple
+
+from blackboard.core.errors import StoreUnavailableError
+from blackboard.stores.base import Store
+
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
+
+FIRST_PAUSE_SECONDS = 0.01
+LONGEST_PAUSE_SECONDS = 1.0
+
+
+class Outage:
+    """The backoff of one operation, from its first failure until the store's time is up."""
+
+    def __init__(self, store: Store) -> None:
+        self._timeout = store.outage_timeout
+        self._deadline = time.monotonic() + self._timeout
+        self._pause = FIRST_PAUSE_SECONDS
+
+    async def pause(self, error: StoreUnavailableError, may_have_landed: bool = False) -> None:
+        left = self._deadline - time.monotonic()
+        if left <= 0:
+            message = f"{error} (tried for {self._timeout:g} s)"
+            raise StoreUnavailableError(message, may_have_landed) from error
+        await asyncio.sleep(min(left, self._pause * random.uniform(0.5, 1)))
+        self._pause = min(self._pause * 2, LONGEST_PAUSE_SECONDS)
+
+
+async def persist(
+    store: Store, operation: Callable[[*Arguments], Awaitable[T]], *arguments: *Arguments
+) -> T:
+    """Call an operation that is safe to repeat until it answers."""
+    outage = None
+    while True:
+        try:
+            return await operation(*arguments)
+        except StoreUnavailableError as error:
+            outage = outage or Outage(store)
+            await outage.pause(error)
