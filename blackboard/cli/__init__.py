@@ -1,0 +1,5 @@
+"""The `blackboard` command."""
+
+from blackboard.cli.app import main
+
+__all__ = ["main"]

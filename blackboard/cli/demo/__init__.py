@@ -1,0 +1,1 @@
+"""`blackboard demo`: five specialists investigate a server log. Start with `agents.py`."""

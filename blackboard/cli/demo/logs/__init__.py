@@ -1,0 +1,1 @@
+"""Server logs, from a file to timed entries."""

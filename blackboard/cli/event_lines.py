@@ -1,0 +1,108 @@
+"""Any event, described in one line."""
+
+from collections.abc import Iterable
+
+import msgspec
+
+from blackboard import events
+from blackboard.cli.terminal import Style, say, shortened
+
+MAX_DESCRIPTION_CHARACTERS = 160
+
+_STYLES: dict[type[events.Event], Style] = {
+    events.Contributed: "green",
+    events.PremiseSet: "green",
+    events.WriteRefused: "yellow",
+    events.TurnFailed: "red",
+    events.RunOpened: "cyan",
+    events.RunClosed: "cyan",
+}
+
+
+def show_event(event: events.Event) -> None:
+    """Print an event's sequence, local time, type and description."""
+    time = event.at.astimezone().time().isoformat("milliseconds")
+    say(
+        (f"{event.sequence:>5}  {time}  ", "dim"),
+        (f"{type(event).__name__:<16} ", _STYLES.get(type(event), "dim")),
+        describe_event(event),
+        fit=True,
+    )
+
+
+def describe_event(event: events.Event) -> str:
+    """Say briefly what happened. The text is a user's: print it with `say`."""
+    return shortened(_describe(event), MAX_DESCRIPTION_CHARACTERS)
+
+
+def _describe(event: events.Event) -> str:
+    match event:
+        case events.Contributed():
+            return f"{event.writer} wrote {event.region}: {_preview(event.content)}"
+        case events.PremiseSet(writer=None):
+            return f"{event.region} opened as {_preview(event.value)}"
+        case events.PremiseSet():
+            return f"{event.writer} set {event.region} v{event.version}: {_preview(event.value)}"
+        case events.WriteRefused():
+            return f"{event.writer} may not write {event.region} ({event.cause}): {event.reason}"
+        case events.TurnStarted():
+            return f"{event.agent} woke for {_span(event.from_sequence, event.to_sequence)}"
+        case events.TurnRenewed():
+            return f"{event.agent} is still on turn {event.turn}"
+        case events.TurnReleased():
+            return f"{event.agent} let go of turn {event.turn}"
+        case events.TurnFailed():
+            next_step = "will retry" if event.retry_at else "gave up"
+            return f"{event.agent} failed and {next_step}: {event.error}"
+        case events.RetryRequested():
+            return f"{event.agent} is to try again"
+        case events.Acknowledged():
+            return f"{event.agent} is done up to {event.cursor}"
+        case events.RegionDeclared():
+            return f"{event.kind} {event.region}"
+        case events.AgentRegistered(subscribes_to=None):
+            return f"{event.agent}, woken by any premise"
+        case events.AgentRegistered():
+            return f"{event.agent}, woken by {_names(event.subscribes_to or ()) or 'nothing'}"
+        case events.RunOpened():
+            return _describe_limits(event)
+        case events.RunClosed():
+            return _describe_end(event)
+        case _:
+            # A kind of event with no wording of its own still shows all it holds.
+            fields = msgspec.structs.asdict(event)
+            own = [name for name in fields if name not in events.Event.__struct_fields__]
+            return " ".join(f"{name}={_preview(fields[name])}" for name in own)
+
+
+def _describe_limits(event: events.RunOpened) -> str:
+    limits = [
+        event.wall_clock and f"wall clock {event.wall_clock:g} s",
+        event.idle and f"idle {event.idle:g} s",
+        event.max_writes and f"at most {event.max_writes:,} writes",
+    ]
+    described = ", ".join(limit for limit in limits if isinstance(limit, str)) or "no limits"
+    return f"{described}; with {_names(event.functions)}" if event.functions else described
+
+
+def _describe_end(event: events.RunClosed) -> str:
+    parts = [f"{event.outcome}: {event.reason}" if event.reason else event.outcome]
+    if event.failed:
+        parts.append(f"gave up: {_names(event.failed)}")
+    if event.unfinished:
+        parts.append(f"unfinished: {_names(event.unfinished)}")
+    return "; ".join(parts)
+
+
+def _preview(content: object) -> str:
+    # Four bytes are enough for any character, so a description is cut later, and visibly.
+    head = msgspec.json.encode(content)[: 4 * (MAX_DESCRIPTION_CHARACTERS + 1)]
+    return head.decode(errors="ignore")
+
+
+def _span(first: int, last: int) -> str:
+    return str(first) if first == last else f"{first}-{last}"
+
+
+def _names(names: Iterable[str]) -> str:
+    return ", ".join(names)

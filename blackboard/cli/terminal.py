@@ -1,0 +1,77 @@
+"""Printing. Everything goes through here, so that no user's text can drive the terminal."""
+
+import os
+import shutil
+import sys
+import unicodedata
+from typing import Literal, TextIO
+
+import typer
+
+Style = Literal["plain", "bold", "dim", "red", "green", "yellow", "cyan"]
+Part = str | tuple[str, Style]
+
+# Controls, invisible formatting (which includes the bidirectional overrides), lone surrogates,
+# and line and paragraph separators.
+_UNSAFE_CATEGORIES = frozenset({"Cc", "Cf", "Cs", "Zl", "Zp"})
+# Persian, Indic scripts and emoji are spelled with these.
+_JOINERS = "\u200c\u200d"
+
+
+def say(*parts: Part, fit: bool = False) -> None:
+    """Print one line of plain or styled parts. `fit` cuts it to the width of a terminal."""
+    _write(sys.stdout, parts, fit)
+
+
+def complain(message: str) -> None:
+    """Print one line on stderr."""
+    _write(sys.stderr, (("blackboard: ", "red"), " ".join(message.splitlines())), fit=False)
+
+
+def printable(text: str) -> str:
+    """Spell out, as Python escapes, the characters that a terminal would act on or hide."""
+    if text.isprintable():
+        return text
+    return "".join(
+        ascii(character)[1:-1]
+        if unicodedata.category(character) in _UNSAFE_CATEGORIES and character not in _JOINERS
+        else character
+        for character in text
+    )
+
+
+def shortened(text: str, characters: int) -> str:
+    """Cut text that is too long, and show that it was cut."""
+    return text if len(text) <= characters else text[: max(characters - 3, 0)] + "..."
+
+
+def _write(stream: TextIO | None, parts: tuple[Part, ...], fit: bool) -> None:
+    if stream is None:  # The process was started with it closed.
+        return
+    encoding = stream.encoding or "utf-8"
+    terminal = stream.isatty()
+    colour = terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    room = shutil.get_terminal_size().columns if fit and terminal else sys.maxsize
+    line = ""
+    for part in parts:
+        text = part if isinstance(part, str) else part[0]
+        style: Style = "plain" if isinstance(part, str) else part[1]
+        text = shortened(
+            printable(text).encode(encoding, "backslashreplace").decode(encoding), room
+        )
+        line += _styled(text, style) if colour else text
+        if (room := room - len(text)) <= 0:
+            break
+    typer.echo(line, file=stream)
+
+
+def _styled(text: str, style: Style) -> str:
+    match style:
+        case "plain":
+            return text
+        case "bold":
+            return typer.style(text, bold=True)
+        case "dim":
+            return typer.style(text, dim=True)
+        case _:
+            return typer.style(text, fg=style)
