@@ -1,9 +1,8 @@
 """Content to JSON and back, refusing whatever the trip would change."""
 
 import dataclasses
-import math
 import sys
-from collections.abc import Iterable
+from math import isfinite
 from typing import Any
 
 import msgspec
@@ -14,7 +13,6 @@ from blackboard.core.limits import MAX_CONTENT_BYTES, MAX_CONTENT_DEPTH, MEBIBYT
 decode_content = msgspec.json.Decoder().decode
 _encode = msgspec.json.Encoder().encode
 
-_SMALL_INTEGER = 2**64
 _LARGEST_INTEGER = 10**4_000
 _ADVICE = {
     "bytes": "decode it, or write it as base64",
@@ -31,9 +29,16 @@ _ADVICE = {
 def encode_content(content: object) -> bytes:
     """The JSON that the log keeps for `content`."""
     try:
-        _spend((content,), MAX_CONTENT_DEPTH, MAX_CONTENT_BYTES + 1)
+        if type(content) is dict:
+            _spend(content, MAX_CONTENT_DEPTH - 1, MAX_CONTENT_BYTES)
+        else:
+            _spend((content,), MAX_CONTENT_DEPTH, MAX_CONTENT_BYTES)
         data = _encode(content)
-    except (_NotPlainError, UnicodeEncodeError):
+    except ContentError:
+        raise
+    except (_NotPlainError, TypeError, UnicodeEncodeError):
+        data = b""
+    if not data:
         data = _encode(_Converter().convert(content, typed=False))
     if len(data) > MAX_CONTENT_BYTES:
         raise _too_large()
@@ -44,31 +49,34 @@ class _NotPlainError(Exception):
     """The quick check met something that needs converting, or reporting with its path."""
 
 
-def _spend(values: Iterable[Any], depth_left: int, bytes_left: int) -> int:
-    """Check that values are exact JSON types, charging at most their encoded size.
+def _spend(container: Any, depth_left: int, bytes_left: int) -> int:
+    """Check that a dict, list or tuple holds exact JSON types, charging at most its size.
 
     The budget bounds the work on a huge value, and on a small one that shares its parts.
     """
-    for value in values:
+    bytes_left -= len(container)
+    if bytes_left < 0:
+        raise _too_large()
+    if type(container) is dict:
+        # Joining raises TypeError for a key that is no string.
+        bytes_left -= len("".join(container))
+        container = container.values()
+    for value in container:
         kind = type(value)
         if kind is str:
             bytes_left -= len(value)
         elif kind is int:
-            if not -_SMALL_INTEGER < value < _SMALL_INTEGER:
+            if value.bit_length() > 64:
                 raise _NotPlainError
-        elif kind is dict and depth_left:
-            for key in value:
-                if type(key) is not str:
-                    raise _NotPlainError
-                bytes_left -= len(key)
-            bytes_left = _spend(value.values(), depth_left - 1, bytes_left)
-        elif (kind is list or kind is tuple) and depth_left:
-            bytes_left = _spend(value, depth_left - 1, bytes_left - len(value))
-        elif not (value is None or kind is bool or (kind is float and math.isfinite(value))):
+        elif kind is float:
+            if not isfinite(value):
+                raise _NotPlainError
+        elif (kind is list or kind is dict or kind is tuple) and depth_left:
+            bytes_left = _spend(value, depth_left - 1, bytes_left)
+        elif value is not None and kind is not bool:
             raise _NotPlainError
-        bytes_left -= 1
-        if bytes_left < 0:
-            raise _too_large()
+    if bytes_left < 0:
+        raise _too_large()
     return bytes_left
 
 
@@ -107,7 +115,7 @@ class _Converter:
             self._charge(value.bit_length() // 4)
             return int.__int__(value)
         if isinstance(value, float):
-            if not math.isfinite(value):
+            if not isfinite(value):
                 raise self._fault(f"is {float(value)}, which JSON cannot hold; write None instead")
             return float.__float__(value)
         if isinstance(value, dict | list | tuple):

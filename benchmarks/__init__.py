@@ -1,0 +1,1 @@
+"""Throughput, latency and memory, each as a ratio to something measured in the same run."""

@@ -1,0 +1,69 @@
+"""Running contenders in turn, and reducing their samples to medians."""
+
+import asyncio
+import gc
+import statistics
+import tempfile
+from collections.abc import Callable, Coroutine, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks.measures import Sample
+
+OURS = "aioblackboard"
+BARE = "bare loop"
+
+Contender = Callable[[str], Coroutine[Any, Any, Sample]]
+
+
+@dataclass(frozen=True)
+class Figure:
+    """One contender's runs of one workload on one store."""
+
+    workload: str
+    store: str
+    contender: str
+    rate: float
+    slowest: float
+    fastest: float
+    p50: float | None
+    p99: float | None
+
+
+def compare(
+    workload: str, store: str, url: str | None, contenders: Mapping[str, Contender], rounds: int
+) -> list[Figure]:
+    """Interleave the runs, so that a busy spell falls on all alike. No `url`: a SQLite file."""
+    samples: dict[str, list[Sample]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, contender in contenders.items():
+            gc.collect()
+            with scratch_folder() as folder:
+                place = url or str(Path(folder, "benchmark.sqlite3"))
+                samples[name].append(asyncio.run(contender(place)))
+    return [_reduce(workload, store, name, runs) for name, runs in samples.items()]
+
+
+def scratch_folder() -> "tempfile.TemporaryDirectory[str]":
+    # The usual temporary folder is often in memory, where a sync costs nothing.
+    return tempfile.TemporaryDirectory(prefix=".benchmark-", dir=Path.cwd())
+
+
+def _reduce(workload: str, store: str, contender: str, runs: list[Sample]) -> Figure:
+    rates = [run.rate for run in runs]
+    return Figure(
+        workload,
+        store,
+        contender,
+        statistics.median(rates),
+        min(rates),
+        max(rates),
+        _median([run.p50 for run in runs]),
+        _median([run.p99 for run in runs]),
+    )
+
+
+def _median(values: list[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return statistics.median(known) if known else None
