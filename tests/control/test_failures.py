@@ -6,6 +6,7 @@ import time
 import pytest
 
 from blackboard import AgentFailedError, RunLimits, Settled, Write, events
+from blackboard.testing import ManualClock
 from tests.control.scene import (
     Slow,
     attach,
@@ -206,3 +207,20 @@ async def test_an_agent_that_gave_up_shows_in_the_outcome_while_others_go_on(sto
             unfinished=frozenset("a"), failed={"a": "ValueError: no luck"}
         )
         assert contents(model.reader) == [1]
+
+
+async def test_a_slow_waking_commit_does_not_use_up_the_turns_timeout(faulty):
+    class UnwaitingClock(ManualClock):
+        def track(self, is_busy):
+            return super().track(lambda: False)
+
+    clock, slow = UnwaitingClock(), Slow()
+    async with create(faulty, clock, listener(run=slow, timeout=5)) as model:
+        faulty.hold()
+        writing = asyncio.create_task(signal(model))
+        await faulty.holding()
+        await clock.advance(6)
+        faulty.let_go()
+        await writing
+        await clock.advance(4)
+        assert (len(slow.notes), slow.cancelled.is_set()) == (1, False)
