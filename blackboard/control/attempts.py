@@ -11,6 +11,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from blackboard.core.agents import Agent, AgentBoard, Notification, TurnHandler
+from blackboard.core.batch import Batch
 from blackboard.core.commands import Command, Group, prepare_group
 from blackboard.core.decide import turns
 from blackboard.core.decide.turns import Turn
@@ -18,16 +19,15 @@ from blackboard.core.errors import (
     ArgumentTypeError,
     BlackboardError,
     StoreUnavailableError,
+    call_user,
     describe,
 )
-from blackboard.core.results import Rejected, RejectionCause, explain_refusal
+from blackboard.core.results import CommitResult
 
 if TYPE_CHECKING:
     from blackboard.control.task import ControlTask
 
 logger = logging.getLogger("blackboard")
-
-_NO_FAILURE = (RejectionCause.STALE, RejectionCause.RUN_CLOSED)
 
 
 class UndeliverableError(BlackboardError):
@@ -85,9 +85,9 @@ class Attempts:
         else:
             try:
                 if agent.address is not None and reach is not None:
-                    handed = reach(agent.address, note)
+                    handed = call_user(reach, agent.address, note)
                 else:
-                    handed = agent.notify and agent.notify(note)
+                    handed = agent.notify and call_user(agent.notify, note)
             except Exception as error:
                 handed = _raise(error)
             if not inspect.isawaitable(handed):
@@ -103,11 +103,20 @@ class Attempts:
             return attempt
         return None
 
-    def time_out(self, attempt: Attempt) -> None:
-        seconds = attempt.agent.timeout and attempt.agent.timeout.total_seconds()
+    def time_out(self, attempt: Attempt, now: datetime) -> None:
+        agent = attempt.agent
+        if attempt.abandoned:
+            # No retry can start while this one runs, so the agent has to give up.
+            attempt.timeout_at = None
+            stuck = Attempt(agent, Turn(None, attempt.turn.note))
+            error = TimeoutError("it timed out, and then ignored its cancellation")
+            self._spawn(self._fail(stuck, error, final=True), agent.name)
+            return
+        seconds = agent.timeout and agent.timeout.total_seconds()
         error = TimeoutError(f"it took longer than its timeout of {seconds:g} s")
         self._abandon(attempt)
-        self._spawn(self._fail(attempt, error), attempt.agent.name)
+        attempt.timeout_at = now + agent.lease
+        self._spawn(self._fail(attempt, error), agent.name)
 
     def cancel(self) -> None:
         for attempt in self.running.values():
@@ -150,16 +159,22 @@ class Attempts:
                 self._freed(attempt.agent.name, True)
             if attempt.abandoned:
                 return
-            result = await self._report(turns.finish, (turn, group), group.size_bytes)
+            result = await self._report(self._conclude, (turn, group), group.size_bytes)
         except BaseException as error:
             if not attempt.abandoned:
                 await self._fail(attempt, error)
             return
-        if not isinstance(result, list) and not (
-            isinstance(result, Rejected) and result.cause in _NO_FAILURE
-        ):
-            self.errors.pop(attempt.agent.name, None)
-            self._log_failure(attempt, f"its return was refused ({explain_refusal(result)})")
+        if isinstance(result, Exception):
+            self._log_failure(attempt, describe(result), result)
+        elif why := turns.failure_in(result):
+            self._log_failure(attempt, why)
+
+    def _conclude(self, batch: Batch, turn: Turn, group: Group) -> CommitResult | Exception:
+        self.errors.pop(turn.note.agent, None)
+        result = turns.conclude(batch, turn, group)
+        if isinstance(result, Exception):
+            self.errors[turn.note.agent] = result
+        return result
 
     async def _hand_over(self, attempt: Attempt, handed: Awaitable[object]) -> None:
         delivered = False
@@ -169,19 +184,18 @@ class Attempts:
         except BaseException as error:
             if not attempt.abandoned:
                 attempt.timeout_at = None
-                await self._fail(attempt, error)
+                await self._fail(attempt, error, final=isinstance(error, UndeliverableError))
         finally:
             del self.running[attempt.agent.name]
             self._freed(attempt.agent.name, delivered)
 
-    async def _fail(self, attempt: Attempt, error: BaseException) -> None:
+    async def _fail(self, attempt: Attempt, error: BaseException, final: bool = False) -> None:
         if isinstance(error, KeyboardInterrupt | GeneratorExit):
             raise error
         if self._control.failure is not None:
             return
         self.errors[attempt.agent.name] = error
         self._log_failure(attempt, describe(error), error)
-        final = isinstance(error, UndeliverableError)
         with suppress(BlackboardError):
             await self._report(turns.fail, (attempt.turn, describe(error), final), 0)
 

@@ -55,7 +55,7 @@ class LocalBoard:
         return self._task.log.board_id
 
     async def read_regions(self) -> list[Region]:
-        await asyncio.sleep(0)
+        await self._before_reading()
         regions = self._task.reader.read_regions()
         readable, writable = self._scopes()
         if readable is None or writable is None:
@@ -70,19 +70,19 @@ class LocalBoard:
         *,
         to_sequence: int | None = None,
     ) -> list[Contribution]:
-        await asyncio.sleep(0)
+        await self._before_reading()
         self._require_readable(level)
         return self._task.reader.read_level(level, from_sequence, limit, to_sequence=to_sequence)
 
     async def read_premise(self, premise: str) -> PremiseState:
-        await asyncio.sleep(0)
+        await self._before_reading()
         self._require_readable(premise)
         return self._task.reader.read_premise(premise)
 
     async def read_board(
         self, from_sequence: int = 0, limit: int | None = None, *, to_sequence: int | None = None
     ) -> list[BoardChange]:
-        await asyncio.sleep(0)
+        await self._before_reading()
         reader = self._task.reader
         readable, _ = self._scopes()
         if readable is None:
@@ -93,6 +93,7 @@ class LocalBoard:
     async def changes(self, note: Notification) -> list[BoardChange]:
         if not isinstance(note, Notification):
             raise ArgumentTypeError(f"changes takes a Notification, not {type(note).__name__}")
+        self._task.require_alive()
         state = self._task.log.state
         for region in note.regions:
             self._require_readable(region)
@@ -160,9 +161,14 @@ class LocalBoard:
                 return None
             return [batch.agenda.notification(batch.board_id, self.agent)]
 
-        await task.submit(lambda batch: turns.known_agent(batch.state, self.agent))
-        notes = await task.until(owed, seconds)
+        notes = await task.until(
+            owed, seconds, lambda _: turns.known_agent(batch.state, self.agent)
+        )
         return notes[0] if notes else None
+
+    async def _before_reading(self) -> None:
+        await asyncio.sleep(0)
+        self._task.require_alive()
 
     def _scopes(self) -> tuple[tuple[str, ...] | None, tuple[str, ...] | None]:
         agent = self._task.log.state.agents.get(self.agent)

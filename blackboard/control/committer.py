@@ -37,7 +37,7 @@ class Committer:
         return seal_batch(self._batch, self._commit_id, self._log.digest)
 
     async def commit(self, commit: Commit) -> bool:
-        """True if it landed. Otherwise the state has taken in the winners instead."""
+        """True if it landed, for the caller to keep. If not, the state has the winners instead."""
         log = self._log
         try:
             winners = await land(log, commit)
@@ -45,7 +45,6 @@ class Committer:
             self._start_afresh()
             raise
         if winners is None:
-            self._batch.keep()
             self._start_afresh()
             log.store.announce(log.incarnation, commit.last_sequence)
             return True

@@ -1,12 +1,13 @@
 """Choosing which of this process's agents to wake, and keeping their leases."""
 
 from collections.abc import Callable
-from datetime import datetime, timedelta
+from datetime import datetime
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from blackboard.control.attempts import Attempt, Attempts
 from blackboard.core.agenda import Debt
-from blackboard.core.agents import Agent, Notification
+from blackboard.core.agents import Agent, Notification, delivery_of
 from blackboard.core.decide import turns
 from blackboard.core.decide.turns import Turn
 from blackboard.core.errors import ArgumentError
@@ -47,14 +48,18 @@ class Dispatcher:
         self._planned: set[str] = set()
         self._looked = False
 
-    def host(self, agent: Agent) -> None:
-        if agent.run is None and agent.notify is None and agent.address is None:
-            self._hosted.pop(agent.name, None)
-        else:
-            known = self._hosted.get(agent.name)
-            self._hosted[agent.name] = agent
-            if known != agent:
-                self.tell_again(agent.name)
+    def host(self, agent: Agent) -> Callable[[], None]:
+        """Deliver to this agent from now on. Returns what takes that back."""
+        undo = partial(self._replace, agent.name, self._hosted.get(agent.name))
+        self._replace(agent.name, None if delivery_of(agent) == "pull" else agent)
+        return undo
+
+    def _replace(self, name: str, agent: Agent | None) -> None:
+        if self._hosted.pop(name, None) != agent:
+            self._waiting.pop(name, None)
+            self.tell_again(name)
+        if agent is not None:
+            self._hosted[name] = agent
 
     def tell_again(self, name: str) -> None:
         self._told.pop(name, None)
@@ -65,8 +70,10 @@ class Dispatcher:
 
     @property
     def held_until(self) -> datetime | None:
-        """The last moment for which a delivery is already planned."""
-        return self._batch.now if self._starting else max(self._waiting.values(), default=None)
+        """The last moment for which a delivery is planned or under way."""
+        under_way = any(not attempt.abandoned for attempt in self.attempts.running.values())
+        now = self._batch.now if self._starting or under_way else None
+        return max(self._waiting.values(), default=now)
 
     def plan(self) -> None:
         batch = self._batch
@@ -90,7 +97,6 @@ class Dispatcher:
                 self._consider(agent, debts.get(name))
 
     def deliver(self) -> None:
-        now = self._batch.now
         self._planned.clear()
         if self._batch.run.closed is not None:
             self._waiting.clear()
@@ -98,9 +104,9 @@ class Dispatcher:
             self.attempts.cancel()
             return
         for attempt in self._renewing:
-            attempt.renew_at = now + attempt.agent.lease / RENEWALS_PER_LEASE
+            attempt.renew_at = self._next_renewal(attempt.agent.name)
         for turn in self._starting:
-            self._start(turn, now)
+            self._start(turn)
         self._starting = []
         if self._looked:
             self._looked = False
@@ -134,27 +140,33 @@ class Dispatcher:
         now = self._batch.now
         for attempt in self.attempts.running.values():
             if attempt.timeout_at is not None and attempt.timeout_at <= now:
-                self.attempts.time_out(attempt)
+                self.attempts.time_out(attempt, now)
             elif attempt.renew_at is not None and attempt.renew_at <= now:
                 turns.renew(self._batch, attempt.turn)
                 self._renewing.append(attempt)
 
-    def _start(self, turn: Turn, now: datetime) -> None:
+    def _start(self, turn: Turn) -> None:
         name = turn.note.agent
         agent = self._hosted.get(name)
         if agent is None or (agent.run is None) != (turn.sequence is None):
             # It was registered anew while the commit was in flight.
             self.attempts.release(turn)
             return
-        attempt = Attempt(agent, turn, timeout_at=_after(now, agent.timeout))
+        attempt = Attempt(agent, turn)
+        if agent.timeout is not None:
+            # Counted from here, as the wait for the commit was none of the agent's doing.
+            attempt.timeout_at = self._task.alarm.now(self._batch.now) + agent.timeout
         if agent.run is not None:
-            attempt.renew_at = now + agent.lease / RENEWALS_PER_LEASE
+            attempt.renew_at = self._next_renewal(name)
         else:
             self._told[name] = turn.note.to_sequence
-            self._task.judge.quiet_since = now
+            self._task.judge.quiet_since = self._batch.now
         self._look_by(attempt.renew_at)
         self._look_by(attempt.timeout_at)
         self.attempts.start(attempt, self.reach)
+
+    def _next_renewal(self, name: str) -> datetime:
+        return self._batch.now + self._batch.state.agents[name].lease / RENEWALS_PER_LEASE
 
     def _freed(self, name: str, delivered: bool) -> None:
         if delivered:
@@ -166,7 +178,3 @@ class Dispatcher:
     def _look_by(self, when: datetime | None) -> None:
         if when is not None and (self.look_at is None or when < self.look_at):
             self.look_at = when
-
-
-def _after(now: datetime, duration: timedelta | None) -> datetime | None:
-    return None if duration is None else now + duration

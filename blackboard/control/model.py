@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import cast
 
 from blackboard.control.board import LocalBoard, submit_write
@@ -79,7 +80,8 @@ class Control:
         def declare(batch: Batch) -> None:
             opening.declare(batch, region)
             if region.schema is not None:
-                batch.schemas[region.name] = schema_for(region.schema)
+                batch.on_discard(partial(setattr, batch, "schemas", batch.schemas))
+                batch.schemas = batch.schemas | {region.name: schema_for(region.schema)}
 
         await self._task.submit(declare)
 
@@ -90,7 +92,7 @@ class Control:
 
         def register(batch: Batch) -> None:
             opening.register(batch, agent)
-            dispatcher.host(agent)
+            batch.on_discard(dispatcher.host(agent))
 
         await self._task.submit(register)
 
@@ -116,12 +118,11 @@ class Control:
         seconds = check_timeout(timeout)
         self._refuse_inside_turn("drain")
         task = self._task
-        await self.catch_up()
         hurried = isinstance(task.clock, SteppedClock)
         task.dispatcher.skips_backoff += hurried
         task.dispatcher.reconsider_waiting()
         try:
-            drained = await task.until(self._drained, seconds)
+            drained = await task.until(self._drained, seconds, _nothing)
         finally:
             task.dispatcher.skips_backoff -= hurried
         if drained is None:

@@ -112,13 +112,13 @@ class Opener:
         except BoardExistsError:
             pass
         if exist_ok:
-            return await self.attach(reopen=False)
+            return await self.attach(False, values)
         raise BoardExistsError(
             f"{store!r} already has a board {self.board_id!r}; open it with attach_model, "
             "or pass exist_ok=True"
         )
 
-    async def attach(self, reopen: bool) -> ControlTask:
+    async def attach(self, reopen: bool, values: Iterable[Step] = ()) -> ControlTask:
         log = await FoldedLog.open(self.store, self.board_id)
         await log.catch_up()
         batch = Batch(self.board_id, log.state, self.rules)
@@ -128,13 +128,14 @@ class Opener:
         next_run = len(log.state.runs) if reopen and found.closed else None
         while True:
             batch.begin(alarm.now(log.state.last_at))
-            opening.attach(batch, self.limits, next_run)
+            opening.attach(batch, self.limits, next_run, values)
             batch.finish()
             if not batch.events:
                 await committer.stand_down()
                 break
             if await committer.commit(committer.seal()):
                 break
+        batch.keep()
         return await self._start(log, batch)
 
     async def _create_log(self, values: Iterable[Step]) -> tuple[FoldedLog, Batch]:

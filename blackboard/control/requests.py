@@ -53,11 +53,6 @@ def answer_all(requests: list[Request]) -> None:
             continue
         if request.error is None:
             answer.set_result(request.result)
-        elif isinstance(request.error, StopIteration):
-            # A future refuses to carry this one, as it would end the coroutine that awaits it.
-            wrapper = RuntimeError("a rule or schema raised StopIteration")
-            wrapper.__cause__ = request.error
-            answer.set_exception(wrapper)
         else:
             answer.set_exception(request.error)
 
@@ -78,16 +73,22 @@ def fresh(error: Exception) -> Exception:
 class Conditions(dict["asyncio.Future[Any]", Callable[[], Any]]):
     """Looked at between commits, the one moment at which all the state is committed."""
 
-    async def wait(self, condition: Callable[[], T | None], timeout: float | None) -> T | None:
-        """The condition's answer, or None after `timeout` seconds of real time."""
+    def __init__(self, poke: Callable[[], None]) -> None:
+        self._poke = poke
+        self._overdue: set[asyncio.Future[Any]] = set()
+
+    async def wait(self, condition: Callable[[], T | None], deadline: float | None) -> T | None:
+        """The condition's answer, or None if it still has none at a look after the deadline."""
         loop = asyncio.get_running_loop()
         met: asyncio.Future[T | None] = loop.create_future()
         self[met] = condition
-        timer = None if timeout is None else loop.call_later(timeout, _time_out, met)
+        timer = None if deadline is None else loop.call_at(deadline, self._expire, met)
+        self._poke()
         try:
             return await met
         finally:
             del self[met]
+            self._overdue.discard(met)
             if timer is not None:
                 timer.cancel()
 
@@ -95,12 +96,12 @@ class Conditions(dict["asyncio.Future[Any]", Callable[[], Any]]):
         for met, condition in self.items():
             if not met.done():
                 try:
-                    if (result := condition()) is not None:
+                    result = condition()
+                    if result is not None or met in self._overdue:
                         met.set_result(result)
                 except Exception as error:
                     met.set_exception(error)
 
-
-def _time_out(met: "asyncio.Future[Any]") -> None:
-    if not met.done():
-        met.set_result(None)
+    def _expire(self, met: "asyncio.Future[Any]") -> None:
+        self._overdue.add(met)
+        self._poke()

@@ -43,6 +43,7 @@ T = TypeVar("T")
 logger = logging.getLogger("blackboard")
 
 DETACH_SECONDS = 3.0
+LAST_LOOK_SECONDS = 0.2
 PAUSE_AFTER_OUTAGE_SECONDS = 0.1
 
 
@@ -63,8 +64,9 @@ class ControlTask:
         self._loop = asyncio.get_running_loop()
         self._queue = RequestQueue()
         self._taken: list[Request] = []
-        self._conditions = Conditions()
+        self._conditions = Conditions(self.poke)
         self._judge_at: datetime | None = None
+        self._died = False
         self._heard = 0
         self._behind = False
         self._poked = False
@@ -89,8 +91,8 @@ class ControlTask:
         attempts = self.dispatcher.attempts
         if self.failure is None:
             self.failure = DetachedError(
-                f"the model of board {self.log.board_id!r} was used after its `async with` block "
-                "ended; attach_model opens it again"
+                f"the `async with` block of board {self.log.board_id!r} has ended "
+                "(attach_model opens it again)"
             )
             attempts.stop()
             self.poke()
@@ -122,13 +124,35 @@ class ControlTask:
         self._queue.append(Request(decision, arguments, 0, answer))
         self.poke()
 
-    async def until(self, condition: Callable[[], T | None], timeout: float | None) -> T | None:
-        """The first answer other than None that `condition` gives between two commits."""
-        self.require_attached()
-        if self._asleep is not None and (result := condition()) is not None:
-            return result
-        self.poke()
-        return await self._conditions.wait(condition, timeout)
+    async def until(
+        self,
+        condition: Callable[[], T | None],
+        timeout: float | None,
+        first: Callable[[Batch], object] | None = None,
+    ) -> T | None:
+        """What `condition` answers between two commits, once that is not None.
+
+        It is asked only after the decision `first` has been made. None: `timeout` has passed.
+        """
+        deadline = None if timeout is None else self._loop.time() + timeout
+        limit = asyncio.timeout(None if timeout is None else timeout + LAST_LOOK_SECONDS)
+        try:
+            async with limit:
+                if first is not None:
+                    await self.submit(first)
+                self.require_attached()
+                if self._asleep is not None and (result := condition()) is not None:
+                    return result
+                return await self._conditions.wait(condition, deadline)
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            return None
+
+    def require_alive(self) -> None:
+        """Reads go on after the block is left, but not on a board that can no longer follow."""
+        if self._died and self.failure is not None:
+            raise fresh(self.failure)
 
     def require_attached(self) -> None:
         if self.failure is not None:
@@ -198,6 +222,7 @@ class ControlTask:
                     break
             confirmed = True
             self._taken = [request for request in self._taken if not request.answer.done()]
+        batch.keep()
         answer_all(self._taken)
         self._taken = []
         self.dispatcher.deliver()
@@ -261,6 +286,7 @@ class ControlTask:
     def _ended(self, task: "asyncio.Task[None]", endings: list[Callable[[], None]]) -> None:
         board_id = self.log.board_id
         error = None if task.cancelled() else task.exception()
+        self._died = error is not None or self.failure is None
         if isinstance(error, BoardDeletedError | DamagedLogError | StoreError):
             self.failure = error
         elif error is not None or self.failure is None:

@@ -107,11 +107,14 @@ class Agenda:
 
     def failed(self) -> dict[str, str]:
         """The last error of each agent that gave up and has not tried again."""
-        return {
-            name: failure.last.error
-            for name in sorted(self.debts())
-            if (failure := self._state.agents[name].failure) and failure.last.retry_at is None
-        }
+        failed = {}
+        for name, debt in sorted(self.debts().items()):
+            agent = self._state.agents[name]
+            # The log shows a new turn starting, but not a new notification being handed over.
+            stands = debt.gave_up or agent.declaration.delivery == "run"
+            if stands and agent.failure and agent.failure.last.retry_at is None:
+                failed[name] = agent.failure.last.error
+        return failed
 
     def _subscribe(self, name: str) -> None:
         agent = self._state.agents.get(name)

@@ -39,6 +39,7 @@ class Batch:
         }
         self.now = BEGINNING
         self.events: list[Event] = []
+        self._undo: list[Callable[[], None]] = []
 
     def begin(self, now: datetime) -> None:
         self.now = now
@@ -74,9 +75,16 @@ class Batch:
         del self.events[sequence - self.state.committed :]
         self.state.truncate(sequence)
 
+    def on_discard(self, undo: Callable[[], None]) -> None:
+        """Tie a change outside the state to this batch's fate."""
+        self._undo.append(undo)
+
     def discard(self) -> None:
         self.truncate(self.state.committed)
+        while self._undo:
+            self._undo.pop()()
 
     def keep(self) -> None:
         self.state.commit()
-        self.events = []
+        self.events.clear()
+        self._undo.clear()

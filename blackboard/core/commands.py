@@ -51,7 +51,7 @@ class Group(Struct, gc=False):
 
 
 def write_step(level: str, content: object) -> Step:
-    return Step("level", check_name(level, "a level's name"), encode_content(content))
+    return Step("level", check_name(level, "a level's name"), encode_content(content, level))
 
 
 def prepare_step(command: object) -> Step:
@@ -61,7 +61,7 @@ def prepare_step(command: object) -> Step:
         return Step(
             "premise",
             check_name(command.premise, "a premise's name"),
-            encode_content(command.value),
+            encode_content(command.value, command.premise),
             check_integer(command.expected_version, "expected_version"),
         )
     raise ArgumentTypeError(

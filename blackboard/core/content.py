@@ -2,6 +2,7 @@
 
 import dataclasses
 import sys
+from collections.abc import Iterable
 from math import isfinite
 from typing import Any
 
@@ -26,23 +27,30 @@ _ADVICE = {
 }
 
 
-def encode_content(content: object) -> bytes:
-    """The JSON that the log keeps for `content`."""
+def encode_content(content: object, region: str | None = None) -> bytes:
+    """The JSON that the log keeps for `content`. `region` is for error messages."""
+    try:
+        data = _encode_plain(content) or _encode(_Converter().convert(content, typed=False))
+        if len(data) > MAX_CONTENT_BYTES:
+            raise _too_large()
+    except ContentError as error:
+        if region is not None:
+            error.args = (f"{error} (writing to {region!r})",)
+        raise
+    return data
+
+
+def _encode_plain(content: object) -> bytes | None:
     try:
         if type(content) is dict:
             _spend(content, MAX_CONTENT_DEPTH - 1, MAX_CONTENT_BYTES)
         else:
             _spend((content,), MAX_CONTENT_DEPTH, MAX_CONTENT_BYTES)
-        data = _encode(content)
+        return _encode(content)
     except ContentError:
         raise
     except (_NotPlainError, TypeError, UnicodeEncodeError):
-        data = b""
-    if not data:
-        data = _encode(_Converter().convert(content, typed=False))
-    if len(data) > MAX_CONTENT_BYTES:
-        raise _too_large()
-    return data
+        return None
 
 
 class _NotPlainError(Exception):
@@ -102,6 +110,7 @@ class _Converter:
     def __init__(self) -> None:
         self._path: list[str | int] = []
         self._bytes_left = MAX_CONTENT_BYTES
+        self._parts_left = MAX_CONTENT_BYTES
 
     def convert(self, value: Any, typed: bool) -> Any:
         self._charge(1)
@@ -136,7 +145,7 @@ class _Converter:
             else:
                 raise self._fault(f"has a key of type {type(key).__name__}; JSON keys are strings")
             if name in converted:
-                raise self._fault(f"has two keys that both become {name!r}")
+                raise self._collision(name)
             converted[name] = self._member(name, item, typed)
         return converted
 
@@ -161,6 +170,7 @@ class _Converter:
             advice = _ADVICE.get(name, "use JSON types, a dataclass, a Struct or a pydantic model")
             raise self._fault(f"is of type {name}, which JSON does not have; {advice}")
         try:
+            self._survey(value)
             return msgspec.to_builtins(value, enc_hook=self._dump_model)
         except ContentError:
             raise
@@ -172,18 +182,45 @@ class _Converter:
     def _dump_model(self, model: Any) -> Any:
         if not is_pydantic_model(model):
             raise TypeError(f"it holds a {type(model).__name__}")
-        # pydantic's JSON mode turns a NaN in an untyped field into None.
-        self._refuse_non_finite(model.model_dump(by_alias=True))
-        return model.model_dump(mode="json", by_alias=True)
+        return model.model_dump(mode="json", by_alias=True, round_trip=True)
 
-    def _refuse_non_finite(self, value: object) -> None:
-        if isinstance(value, float):
-            self.convert(value, typed=True)
-        elif isinstance(value, dict | list | tuple):
-            for step, item in value.items() if isinstance(value, dict) else enumerate(value):
+    def _survey(self, value: Any) -> None:
+        """Look a typed value over first, as its library would expand it without bound.
+
+        pydantic would also turn a NaN into None, and merge the keys 1 and "1".
+        """
+        parts: Iterable[tuple[Any, Any]]
+        if is_pydantic_model(value):
+            value = value.model_dump(by_alias=True, round_trip=True)
+        if isinstance(value, dict):
+            parts = value.items()
+            for key in value:
+                if type(key) is int and str(key) in value:
+                    raise self._collision(str(key))
+        elif isinstance(value, list | tuple | set | frozenset):
+            parts = enumerate(value)
+        elif isinstance(value, msgspec.Struct):
+            parts = msgspec.structs.asdict(value).items()
+        elif dataclasses.is_dataclass(value):
+            names = [field.name for field in dataclasses.fields(value)]
+            parts = [(name, getattr(value, name, None)) for name in names]
+        else:
+            if isinstance(value, float) and not isfinite(value):
+                self.convert(value, typed=True)
+            return
+        if len(self._path) >= MAX_CONTENT_DEPTH:
+            raise self._too_deep()
+        for step, part in parts:
+            self._parts_left -= 2
+            if self._parts_left < 0:
+                raise _too_large()
+            if type(part) not in (str, int):
                 self._path.append(step)
-                self._refuse_non_finite(item)
+                self._survey(part)
                 self._path.pop()
+
+    def _collision(self, name: str) -> ContentError:
+        return self._fault(f"has two keys that both become {name!r}")
 
     def _charge(self, size: int) -> None:
         self._bytes_left -= size

@@ -1,10 +1,12 @@
 """What a caller's mistake, or a failure outside the board, raises."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, TypeVar
 
 from blackboard.core.limits import MAX_MESSAGE_CHARACTERS
+
+T = TypeVar("T")
 
 _MOST_NAMES_LISTED = 20
 
@@ -174,3 +176,19 @@ def describe(error: BaseException) -> str:
         message = ""
     name = type(error).__name__
     return loggable(f"{name}: {message}" if message else name)
+
+
+def call_user(function: Callable[..., T], *arguments: object) -> T:
+    """Call the application's synchronous code, so that whatever it raises is an ordinary error.
+
+    A stray CancelledError would stop the control task, and no future can carry StopIteration.
+    """
+    try:
+        return function(*arguments)
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:
+        if isinstance(error, Exception) and not isinstance(error, StopIteration):
+            raise
+        name = getattr(function, "__name__", "a function")
+        raise RuntimeError(f"{name} raised {describe(error)}") from error

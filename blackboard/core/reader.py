@@ -104,6 +104,24 @@ class DecidingReader(BoardReader):
     def sequence(self) -> int:
         return self._state.head if self.deciding else self._state.committed
 
+    def at(self, sequence: int) -> BoardReader:
+        return _EarlierReader(self, sequence)
+
+
+class _EarlierReader(BoardReader):
+    """Never sees further than the reader that it came from does now."""
+
+    def __init__(self, source: BoardReader, sequence: int) -> None:
+        super().__init__(source._state, min(check_integer(sequence, "sequence"), source.sequence))
+        self._source = source
+
+    @property
+    def sequence(self) -> int:
+        return min(super().sequence, self._source.sequence)
+
+    def at(self, sequence: int) -> BoardReader:
+        return _EarlierReader(self, sequence)
+
 
 def check_bounds(
     reader: BoardReader, from_sequence: int, limit: int | None, to_sequence: int | None

@@ -1,52 +1,63 @@
 """A Python type as a region's schema: described for the log, and checked against JSON."""
 
-import sys
+import importlib
+import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache, partial
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar, cast, get_args, get_type_hints
 
 import msgspec
 
+from blackboard.core.content import is_pydantic_model
 from blackboard.core.errors import ArgumentTypeError, ContentError
 
 T = TypeVar("T")
 
 
 class Schema:
-    """A type that msgspec or, failing that, pydantic understands."""
+    """A type checked by pydantic if any part of it is pydantic's, and otherwise by msgspec."""
 
     def __init__(self, python_type: Any) -> None:
         self.json_schema: dict[str, Any]
         self._decode: Callable[[bytes], Any]
         self._mismatch: type[Exception]
+        self._matched: object = None
+        if inspect.isroutine(python_type) or isinstance(python_type, partial):
+            raise ArgumentTypeError("a schema is a type; a function belongs in admission_rule")
         try:
-            if isinstance(python_type, dict | str):
+            if isinstance(python_type, dict | str) or is_pydantic_model(python_type):
                 raise TypeError("it is a value")
-            self.json_schema = msgspec.json.schema(python_type)
-            self._decode = msgspec.json.Decoder(python_type).decode
-            self._mismatch = msgspec.ValidationError
-        except TypeError as error:
-            if not self._use_pydantic(python_type):
-                raise ArgumentTypeError(
-                    f"{python_type!r:.200} cannot be a schema: give a type, such as a dataclass, "
-                    "a msgspec Struct, a pydantic model or list[str]"
-                ) from error
+            if _mentions_pydantic(python_type, []):
+                self._use_pydantic(python_type)
+            else:
+                self.json_schema = msgspec.json.schema(python_type)
+                self._decode = msgspec.json.Decoder(python_type).decode
+                self._mismatch = msgspec.ValidationError
+        except Exception as error:
+            why = str(error).partition("\n")[0]
+            raise ArgumentTypeError(
+                f"{python_type!r:.200} cannot be a schema ({why}): give a type, such as a "
+                "dataclass, a msgspec Struct, a pydantic model or list[str]"
+            ) from error
         # As the log will give it back, so that an unchanged schema compares equal.
         self.json_schema = msgspec.json.decode(msgspec.json.encode(self.json_schema))
 
-    def _use_pydantic(self, python_type: Any) -> bool:
-        pydantic = sys.modules.get("pydantic")
-        if pydantic is None or isinstance(python_type, dict | str):
-            return False
-        try:
-            adapter = pydantic.TypeAdapter(python_type)
-            self.json_schema = adapter.json_schema()
-        except (pydantic.PydanticUserError, TypeError):
-            return False
+    def is_recorded_as(self, json_schema: dict[str, Any] | None) -> bool:
+        """Whether this is the schema that the log has, wording aside."""
+        if json_schema is not self._matched:
+            if _without_wording(json_schema) != _without_wording(self.json_schema):
+                return False
+            self._matched = json_schema
+        return True
+
+    def _use_pydantic(self, python_type: Any) -> None:
+        pydantic = importlib.import_module("pydantic")
+        adapter = pydantic.TypeAdapter(python_type)
+        self.json_schema = adapter.json_schema()
         # Strict, because the board stores what was written and not what pydantic made of it.
         self._decode = partial(adapter.validate_json, strict=True)
         self._mismatch = pydantic.ValidationError
-        return True
 
     def decode(self, data: bytes) -> Any:
         try:
@@ -61,6 +72,35 @@ class Schema:
         except self._mismatch as error:
             return _explain(error)
         return None
+
+
+def _mentions_pydantic(part: Any, seen: list[Any]) -> bool:
+    """msgspec would accept pydantic's constraints and dataclasses, and not enforce them."""
+    if any(part is earlier for earlier in seen):
+        return False
+    seen.append(part)
+    package = str(getattr(part, "__module__", "")).partition(".")[0]
+    if package in ("pydantic", "annotated_types") or hasattr(part, "__get_pydantic_core_schema__"):
+        return True
+    if hasattr(part, "__pydantic_fields__"):
+        return True
+    inner = [*get_args(part), getattr(part, "__origin__", None), getattr(part, "__value__", None)]
+    if isinstance(part, type) and package != "builtins":
+        with suppress(NameError):
+            inner += get_type_hints(part, include_extras=True).values()
+    return any(_mentions_pydantic(each, seen) for each in inner)
+
+
+def _without_wording(schema: Any) -> Any:
+    if isinstance(schema, list):
+        return [_without_wording(item) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    return {
+        key: _without_wording(value)
+        for key, value in schema.items()
+        if key not in ("title", "description") or not isinstance(value, str)
+    }
 
 
 def _explain(error: Any) -> str:

@@ -1,8 +1,9 @@
 """Boards in one SQLite file, which any number of processes on one machine may share."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -111,12 +112,15 @@ class SqliteStore(Store):
         if not isinstance(path, str | os.PathLike):
             raise ArgumentTypeError(f"path must be a string or a Path, not {type(path).__name__}")
         if os.fspath(path) in ("", ":memory:"):
-            raise ArgumentError("SqliteStore needs a file; for no file, use InMemoryStore()")
-        self.path = Path(path).expanduser().absolute()
+            raise ArgumentError("a SQLite store needs a file; InMemoryStore() (memory:) has none")
+        if "\0" in os.fspath(path):
+            raise ArgumentError(f"the path {path!r} holds a NUL character")
+        self.path = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path's raises)
         # Reads have a connection of their own, so that they never wait behind a sync.
         self._writer = SqliteConnection(self.path)
         self._reader = SqliteConnection(self.path)
         self._data_version: int | None = None
+        self._in_wal = False
 
     def __repr__(self) -> str:
         return f"SqliteStore({str(self.path)!r})"
@@ -124,6 +128,7 @@ class SqliteStore(Store):
     async def connect(self, *, create: bool) -> None:
         self._check_path(create)
         self._data_version = None
+        self._in_wal = False
         await complete(self._writer.open(create=create))
         await persist(self, self._prepare, create)
         await complete(self._reader.open(create=False))
@@ -133,13 +138,13 @@ class SqliteStore(Store):
         await self._writer.close()
 
     async def begin(self, incarnation: int) -> None:
-        await self._writer.change(
+        await self._change(
             "INSERT OR IGNORE INTO blackboard_logs (incarnation) VALUES (?)", (incarnation,)
         )
 
     async def publish(self, board_id: str, incarnation: int) -> bool:
         statement = "UPDATE OR IGNORE blackboard_logs SET board_id = ? WHERE incarnation = ?"
-        return await self._writer.change(statement, (board_id, incarnation)) == 1
+        return await self._change(statement, (board_id, incarnation)) == 1
 
     async def find(self, board_id: str) -> int | None:
         statement = "SELECT incarnation FROM blackboard_logs WHERE board_id = ?"
@@ -148,7 +153,7 @@ class SqliteStore(Store):
 
     async def append(self, incarnation: int, commit: Commit) -> bool:
         parameters = (incarnation, *msgspec.structs.astuple(commit), now_us())
-        return await self._writer.change(_APPEND, parameters) == 1
+        return await self._change(_APPEND, parameters) == 1
 
     async def read(
         self, incarnation: int, from_sequence: int, max_events: int, max_bytes: int
@@ -201,19 +206,26 @@ class SqliteStore(Store):
 
     async def delete(self, incarnation: int) -> None:
         statement = "DELETE FROM blackboard_logs WHERE incarnation = ?"
-        await self._writer.change(statement, (incarnation,))
+        await self._change(statement, (incarnation,))
 
     async def reserve(
         self, incarnation: int, commit_id: bytes, waited: float, duration: float
     ) -> None:
         now = now_us()
-        await self._writer.change(
+        await self._change(
             "UPDATE blackboard_logs "
             "SET reserved_for = ?2, reserved_since_us = ?3, reserved_until_us = ?4 "
             "WHERE incarnation = ?1 AND (reserved_for IS NULL OR reserved_for = ?2 "
             "OR reserved_until_us <= ?5 OR reserved_since_us > ?3)",
             (incarnation, commit_id, now - int(waited * 1e6), now + int(duration * 1e6), now),
         )
+
+    async def _change(self, statement: str, parameters: Sequence[Any]) -> int:
+        if not self._in_wal:
+            # A backup may come back in another mode. Merely reading it leaves it so.
+            await self._writer.query("PRAGMA journal_mode = WAL")
+            self._in_wal = True
+        return await self._writer.change(statement, parameters)
 
     def _check_path(self, create: bool) -> None:
         try:
@@ -248,7 +260,7 @@ class SqliteStore(Store):
             await writer.query("PRAGMA journal_mode = WAL")
             await writer.script(_TABLES)
         [(version,)] = await writer.query("SELECT max(version) FROM blackboard_format")
-        check_format(version, str(self.path))
+        check_format(version or FORMAT_VERSION, str(self.path))
         await writer.query("PRAGMA synchronous = FULL")
         # On macOS a plain fsync leaves the data in the drive's cache.
         await writer.query("PRAGMA fullfsync = ON")

@@ -5,7 +5,7 @@ from datetime import datetime
 
 from blackboard.core import events
 from blackboard.core.batch import Batch
-from blackboard.core.errors import describe
+from blackboard.core.errors import call_user, describe
 from blackboard.core.reader import BoardReader
 from blackboard.core.rules import TerminationDecision, wrong_answer
 
@@ -24,7 +24,7 @@ def judge_writes(batch: Batch, reader: BoardReader) -> None:
     goal = batch.rules.goal
     if goal is not None and run.closed is None:
         try:
-            answer = goal(reader)
+            answer = call_user(goal, reader)
             if type(answer) is not bool and inspect.isawaitable(answer):
                 raise wrong_answer("goal", answer, "true or false")
             reached = bool(answer)
@@ -68,7 +68,11 @@ def settle(batch: Batch) -> None:
     if batch.run.closed is not None:
         return
     try:
-        decision = TerminationDecision.COMPLETE if predicate is None else predicate(batch.reader)
+        decision = (
+            TerminationDecision.COMPLETE
+            if predicate is None
+            else call_user(predicate, batch.reader)
+        )
         if not isinstance(decision, TerminationDecision):
             raise wrong_answer("termination_predicate", decision, "a TerminationDecision")
     except Exception as error:

@@ -50,13 +50,7 @@ def create(batch: Batch, limits: RunLimits, values: Iterable[Step]) -> None:
     _open_run(batch, limits)
     for region in batch.rules.regions:
         declare(batch, region)
-    for step in values:
-        schema = batch.schemas.get(step.region)
-        if schema and (fault := schema.fault(step.content)):
-            raise ContentError(
-                f"the opening value of {step.region!r} does not fit its schema: {fault}"
-            )
-        batch.emit(events.PremiseSet(*batch.stamp(), step.region, None, 1, Raw(step.content)))
+    _give_values(batch, values, 0)
     for agent in batch.rules.agents:
         register(batch, agent)
     batch.tie(0)
@@ -64,7 +58,9 @@ def create(batch: Batch, limits: RunLimits, values: Iterable[Step]) -> None:
         judge_writes(batch, batch.reader)
 
 
-def attach(batch: Batch, limits: RunLimits | None, next_run: int | None) -> None:
+def attach(
+    batch: Batch, limits: RunLimits | None, next_run: int | None, values: Iterable[Step]
+) -> None:
     """Join the latest run, after opening the one at index `next_run` if nobody else has."""
     state = batch.state
     batch.run = state.runs[-1]
@@ -76,6 +72,7 @@ def attach(batch: Batch, limits: RunLimits | None, next_run: int | None) -> None
         _reconcile(batch, region)
     if batch.run.closed is not None:
         return
+    _give_values(batch, values, head)
     for agent in batch.rules.agents:
         register(batch, agent)
     batch.tie(head)
@@ -132,6 +129,19 @@ def _open_run(batch: Batch, limits: RunLimits) -> None:
         )
     )
     batch.run = batch.state.runs[-1]
+
+
+def _give_values(batch: Batch, values: Iterable[Step], declared_after: int) -> None:
+    """Opening values go to the regions that this very group declared."""
+    for step in values:
+        if batch.state.regions[step.region].declarations[0].sequence <= declared_after:
+            continue
+        schema = batch.schemas.get(step.region)
+        if schema and (fault := schema.fault(step.content)):
+            raise ContentError(
+                f"the opening value of {step.region!r} does not fit its schema: {fault}"
+            )
+        batch.emit(events.PremiseSet(*batch.stamp(), step.region, None, 1, Raw(step.content)))
 
 
 def _reconcile(batch: Batch, region: Region) -> None:

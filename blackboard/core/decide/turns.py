@@ -13,15 +13,18 @@ from blackboard.core.decide.writes import admit, run_closed
 from blackboard.core.errors import (
     RunClosedError,
     UnknownNotificationError,
+    describe,
     listing,
     loggable,
     suggestion,
 )
-from blackboard.core.results import CommitResult, Rejected, RejectionCause, explain_refusal
+from blackboard.core.results import CommitResult, Refusal, Rejected, RejectionCause, explain_refusal
 from blackboard.core.state import AgentState, BoardState
 
 FIRST_BACKOFF = timedelta(milliseconds=100)
 LONGEST_BACKOFF = timedelta(seconds=30)
+
+_NO_FAILURE = (RejectionCause.STALE, RejectionCause.RUN_CLOSED)
 
 
 class Turn(Struct, frozen=True):
@@ -66,6 +69,22 @@ def release(batch: Batch, turn: Turn) -> None:
         batch.emit(events.TurnReleased(*batch.stamp(), turn.note.agent, turn.sequence))
 
 
+def conclude(batch: Batch, turn: Turn, group: Group) -> CommitResult | Exception:
+    """Finish a turn. If that raises, the turn has failed, and the exception is the answer."""
+    try:
+        return batch.decide(finish, (turn, group))
+    except Exception as error:
+        fail(batch, turn, describe(error))
+        return error
+
+
+def failure_in(result: CommitResult) -> str | None:
+    """Why `finish` counted the turn as failed, if it did."""
+    if isinstance(result, list) or (isinstance(result, Rejected) and result.cause in _NO_FAILURE):
+        return None
+    return _refused(result)
+
+
 def finish(batch: Batch, turn: Turn, group: Group) -> CommitResult:
     """Land what a turn returned together with its acknowledgement, if the cursor has not moved."""
     if batch.run.closed is not None:
@@ -76,7 +95,7 @@ def finish(batch: Batch, turn: Turn, group: Group) -> CommitResult:
     head = batch.state.head
     result = admit(batch, group)
     if not isinstance(result, list):
-        fail(batch, turn, loggable(f"its return was refused ({explain_refusal(result)})"))
+        fail(batch, turn, _refused(result))
         return result
     wrote = batch.state.head > head
     note = turn.note
@@ -129,6 +148,10 @@ def retry(batch: Batch, name: str) -> None:
         )
     if agent.failure is not None:
         batch.emit(events.RetryRequested(*batch.stamp(), name))
+
+
+def _refused(refusal: Refusal) -> str:
+    return loggable(f"its return was refused ({explain_refusal(refusal)})")
 
 
 def _holds_lease(batch: Batch, turn: Turn) -> bool:

@@ -7,7 +7,13 @@ from blackboard.core.batch import Batch
 from blackboard.core.commands import Group, Step
 from blackboard.core.content import decode_content
 from blackboard.core.decide.ending import judge_writes
-from blackboard.core.errors import IdempotencyKeyError, MissingRulesError, listing, loggable
+from blackboard.core.errors import (
+    IdempotencyKeyError,
+    MissingRulesError,
+    call_user,
+    listing,
+    loggable,
+)
 from blackboard.core.histories import Record, RegionHistory, UniqueHistory
 from blackboard.core.results import (
     CommitResult,
@@ -80,7 +86,7 @@ def _admit_step(batch: Batch, group: Group, step: Step, position: int) -> Writte
     if group.writer in state.agents and (refusal := _scope_refusal(batch, group, step)) is not None:
         return refusal
     if history.declarations[-1].schema is not None:
-        refusal = _schema_refusal(batch, step)
+        refusal = _schema_refusal(batch, step, history)
         if refusal is not None:
             return refusal
     if step.kind == "level":
@@ -158,14 +164,14 @@ def _scope_refusal(batch: Batch, group: Group, step: Step) -> Rejected | None:
     )
 
 
-def _schema_refusal(batch: Batch, step: Step) -> Rejected | None:
+def _schema_refusal(batch: Batch, step: Step, history: RegionHistory) -> Rejected | None:
     schema = batch.schemas.get(step.region)
-    if schema is None:
+    if schema is None or not schema.is_recorded_as(history.declarations[-1].schema):
         raise MissingRulesError(
             f"region {step.region!r} has a schema that this process lacks; pass the region, with "
-            "its schema, in `regions` (on the command line, --rules)"
+            "its current schema, in `regions` (on the command line, --rules)"
         )
-    fault = schema.fault(step.content)
+    fault = call_user(schema.fault, step.content)
     if fault is None:
         return None
     reason = f"the content does not fit the schema of {step.region!r}: {fault}"
@@ -179,7 +185,7 @@ def _rule_refusal(batch: Batch, proposed: ProposedWrite) -> Rejected | None:
             f"the run on board {batch.board_id!r} has an admission rule that this process lacks; "
             "pass it as `admission_rule` (on the command line, --rules)"
         )
-    verdict = rule(proposed, batch.reader)
+    verdict = call_user(rule, proposed, batch.reader)
     if isinstance(verdict, Accept):
         return None
     if isinstance(verdict, Reject):
