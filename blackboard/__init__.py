@@ -2,6 +2,7 @@
 
 from blackboard import events
 from blackboard.control.clock import Clock
+from blackboard.control.host import Host
 from blackboard.control.model import Control, Model
 from blackboard.control.opening import attach_model, create_model
 from blackboard.core.agents import Agent, AgentBoard, Notification
@@ -33,6 +34,7 @@ from blackboard.core.errors import (
     UnknownNotificationError,
     UnsetPremiseError,
 )
+from blackboard.core.extras import MissingExtraError
 from blackboard.core.outcomes import (
     Aborted,
     Completed,
@@ -60,9 +62,11 @@ from blackboard.core.rules import (
     ProposedPremiseWrite,
     ProposedWrite,
     Reject,
+    Rules,
     TerminationDecision,
     TerminationPredicate,
 )
+from blackboard.history.boards import BoardInfo, delete_board, list_boards
 from blackboard.history.follow import follow
 from blackboard.history.replay import replay
 from blackboard.stores.base import Store
@@ -83,6 +87,7 @@ __all__ = [
     "BoardChange",
     "BoardDeletedError",
     "BoardExistsError",
+    "BoardInfo",
     "BoardReader",
     "Clock",
     "Command",
@@ -95,10 +100,12 @@ __all__ = [
     "DetachedError",
     "DuplicateAgentError",
     "DuplicateRegionError",
+    "Host",
     "IdempotencyKeyError",
     "InMemoryStore",
     "InsideTurnError",
     "Level",
+    "MissingExtraError",
     "MissingRulesError",
     "Model",
     "Notification",
@@ -114,6 +121,7 @@ __all__ = [
     "Reject",
     "Rejected",
     "RejectionCause",
+    "Rules",
     "RunClosedError",
     "RunLimits",
     "RunOutcome",
@@ -136,8 +144,10 @@ __all__ = [
     "Written",
     "attach_model",
     "create_model",
+    "delete_board",
     "events",
     "follow",
+    "list_boards",
     "open_store",
     "replay",
 ]

@@ -30,6 +30,28 @@ async def complete(work: Coroutine[Any, Any, T]) -> T:
     return task.result()
 
 
+class Chores:
+    """Owns tasks that their starter does not wait for."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    def __len__(self) -> int:
+        return len(self._tasks)
+
+    def start(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+        task = asyncio.create_task(work, name=self._name)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def stop(self, grace_seconds: float = 0) -> None:
+        if self._tasks and grace_seconds:
+            await asyncio.wait(self._tasks, timeout=grace_seconds)
+        await asyncio.gather(*map(stop, self._tasks))
+
+
 async def stop(task: "asyncio.Task[Any] | None") -> None:
     """Cancel a task of our own and wait until it is gone."""
     if task is not None:

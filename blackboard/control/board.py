@@ -167,7 +167,7 @@ class LocalBoard:
         return notes[0] if notes else None
 
     async def _before_reading(self) -> None:
-        await asyncio.sleep(0)
+        await (self._task.catch_up() if self._task.is_resting else asyncio.sleep(0))
         self._task.require_alive()
 
     def _scopes(self) -> tuple[tuple[str, ...] | None, tuple[str, ...] | None]:

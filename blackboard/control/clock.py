@@ -5,6 +5,7 @@ from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from typing import Protocol, runtime_checkable
 
+from blackboard.core.errors import ArgumentTypeError
 from blackboard.stores.base import Store
 
 # The event loop's clock stands still while a machine sleeps, so long waits are cut up.
@@ -46,6 +47,12 @@ class StoreClock:
     def call_at(self, when: datetime, callback: Callable[[], None]) -> Timer:
         delay = min((when - self.now()).total_seconds(), LONGEST_TIMER_SECONDS)
         return asyncio.get_running_loop().call_later(delay, callback)
+
+
+def choose_clock(clock: Clock | None, store: Store) -> Clock:
+    if clock is not None and not isinstance(clock, Clock):
+        raise ArgumentTypeError(f"clock must be a Clock, not {clock!r:.200}")
+    return clock or StoreClock(store)
 
 
 class Alarm:

@@ -3,15 +3,14 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from blackboard.control.board import LocalBoard, submit_write
 from blackboard.control.clock import SteppedClock
 from blackboard.control.dispatcher import check_reachable
-from blackboard.control.task import ControlTask
-from blackboard.core.agents import Agent, AgentBoard
+from blackboard.core.agents import Agent, AgentBoard, delivery_of
 from blackboard.core.arguments import Duration, check_name, check_timeout
-from blackboard.core.batch import Batch
+from blackboard.core.batch import Batch, confirm_head
 from blackboard.core.commands import Command
 from blackboard.core.decide import ending, opening, turns
 from blackboard.core.errors import (
@@ -29,11 +28,14 @@ from blackboard.core.results import CommitResult, Refusal, Rejected, Written
 from blackboard.core.rules import check_agent, check_region
 from blackboard.core.schemas import schema_for
 
+if TYPE_CHECKING:
+    from blackboard.control.task import ControlTask
+
 
 class Control:
     """Writes to a board, and steers its run."""
 
-    def __init__(self, task: ControlTask) -> None:
+    def __init__(self, task: "ControlTask") -> None:
         self._task = task
 
     async def write(
@@ -83,6 +85,7 @@ class Control:
                 batch.on_discard(partial(setattr, batch, "schemas", batch.schemas))
                 batch.schemas = batch.schemas | {region.name: schema_for(region.schema)}
 
+        self._task.pinned |= region.schema is not None
         await self._task.submit(declare)
 
     async def register_agent(self, agent: Agent) -> None:
@@ -94,6 +97,7 @@ class Control:
             opening.register(batch, agent)
             batch.on_discard(dispatcher.host(agent))
 
+        self._task.pinned |= delivery_of(agent) != "pull"
         await self._task.submit(register)
 
     async def retry(self, agent: str) -> None:
@@ -108,7 +112,7 @@ class Control:
 
     async def catch_up(self) -> None:
         """Take in everything that other processes have been answered for."""
-        await self._task.submit(_nothing)
+        await self._task.catch_up()
 
     async def drain(self, timeout: Duration | None = None) -> None:
         """Wait until nobody is owed anything, or the run has ended.
@@ -122,7 +126,7 @@ class Control:
         task.dispatcher.skips_backoff += hurried
         task.dispatcher.reconsider_waiting()
         try:
-            drained = await task.until(self._drained, seconds, _nothing)
+            drained = await task.until(self._drained, seconds, confirm_head)
         finally:
             task.dispatcher.skips_backoff -= hurried
         if drained is None:
@@ -186,10 +190,6 @@ class Control:
             )
 
 
-def _nothing(batch: Batch) -> None:
-    """Emits no event, so answering it confirms the head."""
-
-
 @dataclass(frozen=True, eq=False)
 class Model:
     """One process's handle on one run of a board."""
@@ -197,7 +197,3 @@ class Model:
     board_id: str
     reader: BoardReader
     control: Control
-
-
-def model_of(task: ControlTask) -> Model:
-    return Model(task.log.board_id, task.reader, Control(task))

@@ -4,13 +4,14 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
+from datetime import datetime
 from functools import partial
 from typing import NoReturn
 
-from blackboard.control.clock import Alarm, Clock, StoreClock
+from blackboard.control.clock import Alarm, Clock, choose_clock
 from blackboard.control.committer import Committer, seal_batch
 from blackboard.control.dispatcher import Transport, check_reachable
-from blackboard.control.model import Model, model_of
+from blackboard.control.model import Model
 from blackboard.control.task import ControlTask
 from blackboard.core.agents import Agent
 from blackboard.core.arguments import check_callable, check_name
@@ -91,24 +92,26 @@ class Opener:
     limits: RunLimits | None
     clock: Clock | None
     reach: Transport | None
+    on_closed: Callable[[ControlTask], None] | None = None
+    """Called when a run that was open when this process first saw it has ended."""
+    reachable_since: datetime | None = None
+    """For a board that nobody asked for: since when its agents could have answered."""
 
     def __post_init__(self) -> None:
         check_store(self.store)
         self.board_id = check_name(self.board_id, "board_id")
         if not isinstance(self.limits, RunLimits | None):
             raise ArgumentTypeError(f"limits must be a RunLimits, not {self.limits!r:.200}")
-        if self.clock is not None and not isinstance(self.clock, Clock):
-            raise ArgumentTypeError(f"clock must be a Clock, not {self.clock!r:.200}")
         check_callable(self.reach, "reach")
         for agent in self.rules.agents:
             check_reachable(agent, self.reach)
-        self._clock = self.clock or StoreClock(self.store)
+        self._clock = choose_clock(self.clock, self.store)
 
     async def create(self, values: Iterable[Step], exist_ok: bool) -> ControlTask:
         store = self.store
         try:
             if await persist(store, store.find, self.board_id) is None:
-                return await self._start(*await self._create_log(values))
+                return await self._start(*await self._create_log(values), was_open=True)
         except BoardExistsError:
             pass
         if exist_ok:
@@ -125,7 +128,8 @@ class Opener:
         committer = Committer(log, batch)
         alarm = Alarm(self._clock, lambda: None)
         found = log.state.runs[-1]
-        next_run = len(log.state.runs) if reopen and found.closed else None
+        was_open = found.closed is None
+        next_run = len(log.state.runs) if reopen and not was_open else None
         while True:
             batch.begin(alarm.now(log.state.last_at))
             opening.attach(batch, self.limits, next_run, values)
@@ -136,7 +140,7 @@ class Opener:
             if await committer.commit(committer.seal()):
                 break
         batch.keep()
-        return await self._start(log, batch)
+        return await self._start(log, batch, was_open)
 
     async def _create_log(self, values: Iterable[Step]) -> tuple[FoldedLog, Batch]:
         batch = Batch(self.board_id, BoardState(), self.rules)
@@ -153,14 +157,19 @@ class Opener:
         log.state = batch.state
         return log, batch
 
-    async def _start(self, log: FoldedLog, batch: Batch) -> ControlTask:
+    async def _start(self, log: FoldedLog, batch: Batch, was_open: bool) -> ControlTask:
         task = ControlTask(log, batch, self._clock, self.reach)
-        task.judge.quiet_since = batch.now
+        if self.reachable_since is None:
+            task.judge.quiet_since = batch.now
+        elif batch.agenda.debts():
+            task.judge.quiet_since = self.reachable_since
+        if self.on_closed is not None and was_open:
+            task.on_closed = partial(self.on_closed, task)
         for agent in self.rules.agents:
             task.dispatcher.host(agent)
         task.start()
         try:
-            await model_of(task).control.catch_up()
+            await task.catch_up()
             # An async `notify` has by then been given its opening notification.
             await asyncio.sleep(0)
         except BaseException:
@@ -191,7 +200,7 @@ class _ModelBlock(AbstractAsyncContextManager[Model, None]):
             await release(self._store)
             raise
         self._tasks.append(task)
-        return model_of(task)
+        return task.model
 
     async def __aexit__(self, *exception: object) -> None:
         try:

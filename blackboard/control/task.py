@@ -13,6 +13,7 @@ from blackboard.control.clock import Alarm, Clock, SteppedClock
 from blackboard.control.committer import Committer
 from blackboard.control.dispatcher import Dispatcher, Transport
 from blackboard.control.judge import Judge
+from blackboard.control.model import Control, Model
 from blackboard.control.requests import (
     Conditions,
     Request,
@@ -21,7 +22,7 @@ from blackboard.control.requests import (
     fail_all,
     fresh,
 )
-from blackboard.core.batch import Batch
+from blackboard.core.batch import Batch, confirm_head
 from blackboard.core.commands import group_too_large
 from blackboard.core.errors import (
     ArgumentError,
@@ -61,6 +62,14 @@ class ControlTask:
         self.dispatcher = Dispatcher(self, reach)
         self.failure: Exception | None = None
         """Why every call now raises."""
+        self.model = Model(log.board_id, self.reader, Control(self))
+        self.on_closed: Callable[[], None] | None = None
+        self.used = True
+        """Set by every call, for a host to see and clear."""
+        self.pinned = False
+        """It was given code that attaching anew would not bring back."""
+        self._on_wake: Callable[[ControlTask], None] | None = None
+        self._endings: list[Callable[[], None]] = []
         self._loop = asyncio.get_running_loop()
         self._queue = RequestQueue()
         self._taken: list[Request] = []
@@ -79,12 +88,33 @@ class ControlTask:
         self._behind = True
         context = contextvars.copy_context()
         context.run(current_attempt.set, None)
-        endings = [self.log.store.watch(self.log.incarnation, self._hear)]
+        self._endings = [self.log.store.watch(self.log.incarnation, self._hear)]
         if isinstance(self.clock, SteppedClock):
-            endings.append(self.clock.track(lambda: self._asleep is None))
+            self._endings.append(self.clock.track(lambda: self._asleep is None))
         name = f"blackboard control {self.log.board_id}"
         self._task = asyncio.create_task(self._run(), name=name, context=context)
-        self._task.add_done_callback(lambda task: self._ended(task, endings))
+        self._task.add_done_callback(self._ended)
+
+    @property
+    def is_resting(self) -> bool:
+        return self._on_wake is not None
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether nobody waits on it, and it has no work in hand or planned."""
+        dispatcher = self.dispatcher
+        return self._asleep is not None and not (
+            self._conditions or dispatcher.attempts.tasks or dispatcher.held_until
+        )
+
+    async def rest(self, on_wake: Callable[["ControlTask"], None]) -> None:
+        """Let an idle board be garbage collected. If it is used instead, it starts again."""
+        task, self._task, self._asleep = self._task, None, None
+        self._on_wake = on_wake
+        self._stop_following()
+        if task is not None:
+            task.remove_done_callback(self._ended)
+            await stop(task)
 
     async def detach(self) -> None:
         """Stop this process's part in the run, which itself goes on."""
@@ -149,6 +179,9 @@ class ControlTask:
                 raise
             return None
 
+    async def catch_up(self) -> None:
+        await self.submit(confirm_head)
+
     def require_alive(self) -> None:
         """Reads go on after the block is left, but not on a board that can no longer follow."""
         if self._died and self.failure is not None:
@@ -162,6 +195,11 @@ class ControlTask:
                 f"the model of board {self.log.board_id!r} belongs to another event loop; "
                 "from a thread, use asyncio.run_coroutine_threadsafe"
             )
+        self.used = True
+        if self._on_wake is not None:
+            self._on_wake(self)
+            self._on_wake = None
+            self.start()
 
     def board_for(self, attempt: Attempt) -> LocalBoard:
         return LocalBoard(self, attempt.agent.name, attempt.turn.sequence)
@@ -234,6 +272,9 @@ class ControlTask:
         else:
             self.judge.forget()
             self.alarm.cancel()
+            on_closed, self.on_closed = self.on_closed, None
+            if on_closed is not None:
+                on_closed()
 
     def _decide(self) -> Commit | None:
         """Decide the requests taken, or as many of them as fit in a commit."""
@@ -283,7 +324,7 @@ class ControlTask:
         if self.failure is None:
             await asyncio.sleep(PAUSE_AFTER_OUTAGE_SECONDS)
 
-    def _ended(self, task: "asyncio.Task[None]", endings: list[Callable[[], None]]) -> None:
+    def _ended(self, task: "asyncio.Task[None]") -> None:
         board_id = self.log.board_id
         error = None if task.cancelled() else task.exception()
         self._died = error is not None or self.failure is None
@@ -304,8 +345,11 @@ class ControlTask:
         self._taken = []
         self._queue.clear()
         self.batch.discard()
-        self.alarm.cancel()
         self.dispatcher.attempts.stopped = True
         self.dispatcher.attempts.cancel()
-        for ending in endings:
-            ending()
+        self._stop_following()
+
+    def _stop_following(self) -> None:
+        self.alarm.cancel()
+        while self._endings:
+            self._endings.pop()()

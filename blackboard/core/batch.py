@@ -88,3 +88,7 @@ class Batch:
         self.state.commit()
         self.events.clear()
         self._undo.clear()
+
+
+def confirm_head(batch: Batch) -> None:
+    """The decision that emits nothing. Its answer shows that the state has caught up."""

@@ -1,0 +1,216 @@
+"""The long-lived owner of many boards in a service."""
+
+import asyncio
+import inspect
+import logging
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack, suppress
+from datetime import datetime
+from functools import partial
+from typing import Self, TypeAlias
+from weakref import WeakValueDictionary
+
+from blackboard.control.clock import Clock, SteppedClock, choose_clock
+from blackboard.control.dispatcher import Transport
+from blackboard.control.model import Model
+from blackboard.control.opening import Opener
+from blackboard.control.residents import Residents, is_current
+from blackboard.control.sweeper import Sweeper
+from blackboard.control.task import DETACH_SECONDS, ControlTask
+from blackboard.core.arguments import Duration, check_callable, check_duration, check_name
+from blackboard.core.decide.opening import opening_values
+from blackboard.core.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    BoardDeletedError,
+    DetachedError,
+)
+from blackboard.core.outcomes import RunLimits, RunOutcome
+from blackboard.core.rules import Rules
+from blackboard.history.boards import BoardInfo, delete_board, list_boards
+from blackboard.history.log import find_board
+from blackboard.stores.base import Store, check_store
+from blackboard.tasks import Chores, complete
+
+logger = logging.getLogger("blackboard")
+
+RulesSource: TypeAlias = Rules | Callable[[str], Rules | Awaitable[Rules]]
+
+
+async def rules_for(source: RulesSource | None, board_id: str) -> Rules:
+    found = source(board_id) if callable(source) else source or Rules()
+    rules = await found if inspect.isawaitable(found) else found
+    if not isinstance(rules, Rules):
+        raise ArgumentTypeError(
+            f"rules({board_id!r}) must return a Rules, not {type(rules).__name__}"
+        )
+    return rules
+
+
+class Host:
+    """Attaches to boards on demand, lets idle ones leave memory, and attends to those due.
+
+    `rules(board_id)` gives a board's Rules. `on_closed(board_id, outcome)` is told of the end of
+    each run that this host was following. Either may be async.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        *,
+        rules: RulesSource | None = None,
+        on_closed: Callable[[str, RunOutcome], object] | None = None,
+        reach: Transport | None = None,
+        clock: Clock | None = None,
+        keep_idle: Duration = 60,
+        sweep_interval: Duration = 1,
+    ) -> None:
+        check_store(store)
+        if not isinstance(rules, Rules):
+            check_callable(rules, "rules")
+        check_callable(on_closed, "on_closed")
+        check_callable(reach, "reach")
+        self.store = store
+        self._rules = rules
+        self._on_closed = on_closed
+        self._reach = reach
+        self._clock = choose_clock(clock, store)
+        self._keep_idle = check_duration(keep_idle, "keep_idle")
+        self._sweep_interval = check_duration(sweep_interval, "sweep_interval", positive=True)
+        self._residents = Residents(self._clock)
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._openings = Chores("blackboard opening")
+        self._reports = Chores("blackboard on_closed")
+        self._exits: AsyncExitStack | None = None
+
+    async def __aenter__(self) -> Self:
+        if self._exits is not None:
+            raise ArgumentError("this host is already open")
+        async with AsyncExitStack() as exits:
+            await exits.enter_async_context(self.store)
+            self._residents = Residents(self._clock)
+            resume = partial(self._attach, reachable_since=self._clock.now())
+            sweeper = Sweeper(
+                self.store,
+                self._clock,
+                self._residents,
+                lambda board_id: self._open(board_id, resume),
+                self._sweep_interval,
+                self._keep_idle,
+            )
+            exits.push_async_callback(self._reports.stop, DETACH_SECONDS)
+            exits.push_async_callback(self._residents.close)
+            exits.push_async_callback(self._openings.stop)
+            exits.push_async_callback(sweeper.stop)
+            if isinstance(self._clock, SteppedClock):
+                exits.callback(self._clock.track(sweeper.is_busy))
+            sweeper.start()
+            self._exits = exits.pop_all()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        exits, self._exits = self._exits, None
+        if exits is not None:
+            await complete(exits.aclose())
+
+    async def create(
+        self,
+        board_id: str,
+        *,
+        premises: Mapping[str, object] | None = None,
+        limits: RunLimits | None = None,
+        exist_ok: bool = False,
+    ) -> Model:
+        """Create a board and open its first run. With `exist_ok`, one that exists is returned."""
+
+        async def create(board_id: str) -> ControlTask:
+            opener = await self._opener(board_id, limits)
+            values = opening_values(opener.rules, premises)
+            known = await self._known(board_id) if exist_ok else None
+            return known or self._admit(await opener.create(values, exist_ok))
+
+        return await self._open(board_id, create)
+
+    async def get(self, board_id: str) -> Model:
+        """The model of the board's latest run. An ended run is never reopened."""
+        task = self._residents.latest.get(board_id) if isinstance(board_id, str) else None
+        if task and not (task.is_resting or task.failure or task.batch.run.closed):
+            task.used = True
+            return task.model
+        return await self._open(board_id, self._attach)
+
+    async def list_boards(
+        self, *, after: str | None = None, limit: int | None = None
+    ) -> list[BoardInfo]:
+        """The store's boards in order of id, without opening any."""
+        self._require_open()
+        return await list_boards(self.store, after=after, limit=limit)
+
+    async def delete(self, board_id: str) -> None:
+        """Remove a board and its log for good."""
+        self._require_open()
+        await delete_board(self.store, board_id)
+        self._residents.latest.pop(board_id, None)
+
+    async def _open(self, board_id: str, how: Callable[[str], Awaitable[ControlTask]]) -> Model:
+        """Open in a task of the host's, which an impatient caller does not cut short."""
+        self._require_open()
+        board_id = check_name(board_id, "board_id")
+
+        async def one_at_a_time() -> ControlTask:
+            async with self._locks.setdefault(board_id, asyncio.Lock()):
+                return await how(board_id)
+
+        opening = self._openings.start(one_at_a_time())
+        opening.add_done_callback(lambda task: task.cancelled() or task.exception())
+        await asyncio.wait([opening])
+        if opening.cancelled():
+            raise DetachedError(f"the host was closed while it opened board {board_id!r}")
+        return opening.result().model
+
+    async def _known(self, board_id: str) -> ControlTask | None:
+        """The board's control task, if it is still in memory and still that of the latest run."""
+        task = self._residents.latest.get(board_id)
+        if task is None or task.failure is not None:
+            return None
+        with suppress(BoardDeletedError):
+            await task.catch_up()
+        return task if is_current(task) else None
+
+    async def _attach(self, board_id: str, reachable_since: datetime | None = None) -> ControlTask:
+        if known := await self._known(board_id):
+            return known
+        # An id that names no board should not reach the application's `rules`.
+        await find_board(self.store, board_id)
+        opener = await self._opener(board_id, None)
+        opener.reachable_since = reachable_since
+        return self._admit(await opener.attach(reopen=False))
+
+    async def _opener(self, board_id: str, limits: RunLimits | None) -> Opener:
+        rules = await rules_for(self._rules, board_id)
+        return Opener(self.store, board_id, rules, limits, self._clock, self._reach, self._closed)
+
+    def _admit(self, task: ControlTask) -> ControlTask:
+        self._residents.admit(task)
+        return task
+
+    def _closed(self, task: ControlTask) -> None:
+        outcome = task.model.control.outcome()
+        if self._on_closed is not None and outcome is not None:
+            self._reports.start(_report(self._on_closed, task.log.board_id, outcome))
+
+    def _require_open(self) -> None:
+        if self._exits is None:
+            raise DetachedError(
+                "the host is not open; use it in `async with`, as in the application's lifespan"
+            )
+
+
+async def _report(
+    on_closed: Callable[[str, RunOutcome], object], board_id: str, outcome: RunOutcome
+) -> None:
+    try:
+        if inspect.isawaitable(reported := on_closed(board_id, outcome)):
+            await reported
+    except Exception:
+        logger.exception("on_closed failed for board %r", board_id)

@@ -1,0 +1,61 @@
+"""Listing and deleting boards."""
+
+from collections.abc import AsyncIterator
+from datetime import datetime
+from functools import partial
+
+from msgspec import Struct
+
+from blackboard.core.arguments import check_integer, check_name
+from blackboard.core.limits import MAX_INTEGER
+from blackboard.history.commits import from_microseconds
+from blackboard.history.log import find_board
+from blackboard.stores.base import Store, StoredBoard, opened
+from blackboard.stores.outage import persist
+
+PAGE_BOARDS = 1_000
+
+
+class BoardInfo(Struct, frozen=True):
+    """A board at a glance. `sequence` is that of its last event, and so also its size."""
+
+    board_id: str
+    sequence: int
+    is_open: bool
+    last_event_at: datetime
+
+
+async def list_boards(
+    store: Store, *, after: str | None = None, limit: int | None = None
+) -> list[BoardInfo]:
+    """The store's boards in order of id, without reading their logs."""
+    start = "" if after is None else check_name(after, "after")
+    most = MAX_INTEGER if limit is None else check_integer(limit, "limit")
+    async with opened(store, create=False):
+        return [
+            BoardInfo(board.board_id, board.head, board.is_open, from_microseconds(board.at_us))
+            async for board in stored_boards(store, start, most)
+        ]
+
+
+async def delete_board(store: Store, board_id: str) -> None:
+    """Remove a board and its log for good. Whoever is attached gets BoardDeletedError."""
+    async with opened(store, create=False):
+        incarnation = await find_board(store, board_id)
+        await persist(store, store.delete, incarnation)
+        store.announce(incarnation, None)
+
+
+async def stored_boards(
+    store: Store, after: str = "", most: int = MAX_INTEGER, due_by_us: int | None = None
+) -> AsyncIterator[StoredBoard]:
+    while limit := min(most, PAGE_BOARDS):
+        page = await persist(
+            store, partial(store.list_boards, after=after, limit=limit, due_by_us=due_by_us)
+        )
+        for board in page:
+            yield board
+        if len(page) < limit:
+            return
+        after = page[-1].board_id
+        most -= limit
