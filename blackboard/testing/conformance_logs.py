@@ -1,0 +1,268 @@
+"""What a store promises about appending, reading and reserving."""
+
+import asyncio
+import json
+import time
+from hashlib import sha256
+
+import pytest
+from msgspec.structs import replace
+
+from blackboard.core.errors import BoardDeletedError
+from blackboard.core.limits import MEBIBYTE
+from blackboard.history.commits import new_incarnation
+from blackboard.stores.base import Commit, Page, Store
+from blackboard.testing.conformance_samples import (
+    HOSTILE_TEXTS,
+    MANY_BYTES,
+    MANY_EVENTS,
+    PATIENCE_SECONDS,
+    SOME_TIME_US,
+    MakeStore,
+    commit_at,
+    events_of_size,
+    new_log,
+    read_all,
+)
+
+AN_HOUR = 3600.0
+
+
+class LogPromises:
+    async def test_a_new_log_is_empty(self, make_store: MakeStore) -> None:
+        async with make_store() as store:
+            log = await new_log(store)
+            assert await store.read(log, 1, MANY_EVENTS, MANY_BYTES) == Page([], 0)
+            assert await store.heads([log]) == {log: 0}
+
+    async def test_beginning_again_changes_nothing(self, make_store: MakeStore) -> None:
+        async with make_store() as store:
+            commit = commit_at(1, 3)
+            log = await new_log(store, commit)
+            await store.begin(log)
+            assert await read_all(store, log) == [commit]
+
+    async def test_a_log_never_begun_does_not_exist(self, make_store: MakeStore) -> None:
+        async with make_store() as store:
+            log = new_incarnation()
+            assert await store.append(log, commit_at(1)) is False
+            await store.reserve(log, b"12345678", 0, AN_HOUR)
+            assert await store.publish("board", log) is False
+            assert await store.heads([log]) == {}
+            with pytest.raises(BoardDeletedError):
+                await store.read(log, 1, MANY_EVENTS, MANY_BYTES)
+
+    async def test_every_field_of_a_commit_comes_back(self, make_store: MakeStore) -> None:
+        commits = [
+            commit_at(1, 3, due_us=SOME_TIME_US),
+            commit_at(4, is_open=False),
+            replace(commit_at(5, 6, due_us=0), at_us=0),
+            replace(commit_at(7, 2**40, events=b"[]", due_us=-1), at_us=-1),
+        ]
+        async with make_store() as store:
+            assert await read_all(store, await new_log(store, *commits)) == commits
+
+    async def test_events_come_back_byte_for_byte(self, make_store: MakeStore) -> None:
+        texts = [
+            '[ {"b":1, "a":2,"a":3} ,\n1.0, 1e2, -0.0, 123456789012345678901234567890 ]',
+            '["\\u0000", "\\u00e9", "\u00e9", "e\u0301", "\U0001f600", "\u2028\uffff"]',
+            '[{"$set": {"a.b": 1}, "_id": {"$oid": "x"}, "": null}]',
+            json.dumps(HOSTILE_TEXTS),
+        ]
+        commits = [commit_at(n, events=text.encode()) for n, text in enumerate(texts, 1)]
+        async with make_store() as store:
+            found = await read_all(store, await new_log(store, *commits))
+        assert found == commits
+        assert {type(field) for c in found for field in (c.id, c.digest, c.events)} == {bytes}
+
+    async def test_a_commit_may_hold_twelve_mebibytes(self, make_store: MakeStore) -> None:
+        commits = [commit_at(1, events=events_of_size(12 * MEBIBYTE)), commit_at(2)]
+        async with make_store() as store:
+            found = await read_all(store, await new_log(store, *commits))
+        # By hash, because pytest would take minutes to show a difference.
+        hashes = [[sha256(c.events).hexdigest() for c in side] for side in (found, commits)]
+        assert hashes[0] == hashes[1]
+
+    async def test_logs_are_told_apart_by_all_63_bits(self, make_store: MakeStore) -> None:
+        logs = {1: 1, 2**32 + 1: 2, 2**63 - 2: 3, 2**63 - 1: 4}
+        commits = {log: commit_at(1, head) for log, head in logs.items()}
+        async with make_store() as store:
+            for log, commit in commits.items():
+                await store.begin(log)
+                assert await store.append(log, commit)
+            assert await store.heads(logs.keys()) == logs
+            for log, commit in commits.items():
+                assert await read_all(store, log) == [commit]
+
+    async def test_heads_takes_any_number_of_logs(self, make_store: MakeStore) -> None:
+        async with make_store() as store:
+            log, _other = [await new_log(store, commit_at(1, 2)) for _ in range(2)]
+            assert await store.heads([]) == {}
+            assert await store.heads({log, *range(1, 5_000)}) == {log: 2}
+
+    async def test_an_append_lands_only_just_after_the_head(self, make_store: MakeStore) -> None:
+        async with make_store() as store:
+            log = await new_log(store)
+            assert await store.append(log, commit_at(2)) is False
+            commits = [commit_at(1, 3), commit_at(4, 6)]
+            for commit in commits:
+                assert await store.append(log, commit) is True
+            for first, last in [(1, 1), (2, 2), (4, 6), (4, 9), (5, 7), (6, 7), (8, 8)]:
+                assert await store.append(log, commit_at(first, last)) is False
+            assert await read_all(store, log) == commits
+
+    async def test_a_resent_commit_is_refused_and_kept_once(self, make_store: MakeStore) -> None:
+        async with make_store() as one, make_store() as two:
+            first, second = commit_at(1, 2), commit_at(3)
+            log = await new_log(one, first)
+            assert await one.append(log, first) is False
+            answers = await asyncio.gather(*(s.append(log, second) for s in [one, two] * 3))
+            assert answers.count(True) == 1
+            assert await two.append(log, first) is False
+            assert await read_all(two, log) == [first, second]
+
+    async def test_one_of_many_racing_appends_wins(self, make_store: MakeStore) -> None:
+        async with make_store() as one, make_store() as two:
+            log = await new_log(one)
+            winners: list[Commit] = []
+            for _ in range(10):
+                first = winners[-1].last_sequence + 1 if winners else 1
+                rivals = [commit_at(first, first + extra) for extra in range(6)]
+                answers = await asyncio.gather(
+                    *((one, two)[n % 2].append(log, rival) for n, rival in enumerate(rivals))
+                )
+                assert answers.count(True) == 1
+                winners.append(rivals[answers.index(True)])
+            assert await read_all(one, log) == winners
+            assert await read_all(two, log) == winners
+
+    async def test_an_answered_append_is_seen_everywhere(self, make_store: MakeStore) -> None:
+        async with make_store() as one, make_store() as two:
+            log = await new_log(one)
+            for head, (writer, reader) in enumerate([(one, two), (two, one)] * 4, 1):
+                commit = commit_at(head)
+                assert await writer.append(log, commit)
+                assert await reader.heads([log]) == {log: head}
+                assert await reader.read(log, head, 10, MANY_BYTES) == Page([commit], head)
+
+    async def test_reading_beside_a_writer_finds_no_gap(self, make_store: MakeStore) -> None:
+        commits = [commit_at(first, first + 1) for first in range(1, 60, 2)]
+
+        async def keep_reading(store: Store, log: int) -> None:
+            while len(found := await read_all(store, log)) < len(commits):
+                assert found == commits[: len(found)]
+                await asyncio.sleep(0)
+            assert found == commits
+
+        async def write(store: Store, log: int) -> None:
+            for commit in commits:
+                assert await store.append(log, commit)
+                await asyncio.sleep(0)
+
+        async with make_store() as one, make_store() as two:
+            log = await new_log(one)
+            async with asyncio.timeout(PATIENCE_SECONDS), asyncio.TaskGroup() as group:
+                group.create_task(keep_reading(two, log))
+                group.create_task(write(one, log))
+
+    async def test_a_page_starts_at_the_commit_with_the_sequence(
+        self, make_store: MakeStore
+    ) -> None:
+        commits = [commit_at(1, 3), commit_at(4), commit_at(5, 10), commit_at(11, 100)]
+        async with make_store() as store:
+            log = await new_log(store, *commits)
+            for sequence, index in {1: 0, 2: 0, 3: 0, 4: 1, 5: 2, 10: 2, 11: 3, 100: 3}.items():
+                page = await store.read(log, sequence, MANY_EVENTS, MANY_BYTES)
+                assert page.head == 100
+                assert page.commits
+                assert page.commits == commits[index : index + len(page.commits)]
+            for sequence in (101, 5_000):
+                assert await store.read(log, sequence, MANY_EVENTS, MANY_BYTES) == Page([], 100)
+
+    async def test_a_page_is_bounded_and_never_empty(self, make_store: MakeStore) -> None:
+        commits = [commit_at(n, n + 2, events=events_of_size(1000)) for n in range(1, 30, 3)]
+        bounds = [
+            *[(1, MANY_BYTES, 1), (3, MANY_BYTES, 1), (4, MANY_BYTES, 2), (12, MANY_BYTES, 4)],
+            *[(MANY_EVENTS, 1, 1), (MANY_EVENTS, 1000, 1), (MANY_EVENTS, 2500, 3), (1, 1, 1)],
+        ]
+        async with make_store() as store:
+            log = await new_log(store, *commits)
+            for max_events, max_bytes, most in bounds:
+                page = await store.read(log, 4, max_events, max_bytes)
+                assert page.head == 30
+                assert 1 <= len(page.commits) <= most
+                assert page.commits == commits[1 : 1 + len(page.commits)]
+
+    async def test_a_cancelled_append_lands_whole_or_not_at_all(
+        self, make_store: MakeStore
+    ) -> None:
+        commits = [commit_at(first, first + 2) for first in range(1, 48, 3)]
+        async with make_store() as store, make_store() as other:
+            log = await new_log(store)
+            for number, commit in enumerate(commits):
+                calls = [
+                    asyncio.ensure_future(store.append(log, commit)),
+                    asyncio.ensure_future(store.heads([log])),
+                ]
+                # Each round cancels at a later point of the call.
+                for _ in range(number * number):
+                    await asyncio.sleep(0)
+                for call in calls:
+                    call.cancel()
+                await asyncio.wait(calls)
+                assert all(call.cancelled() or call.exception() is None for call in calls)
+                async with asyncio.timeout(PATIENCE_SECONDS):
+                    while not await store.append(log, commit):
+                        if await other.heads([log]) == {log: commit.last_sequence}:
+                            break
+                        await asyncio.sleep(0)
+            assert await read_all(other, log) == commits
+
+    async def test_a_reservation_holds_until_its_commit_lands(self, make_store: MakeStore) -> None:
+        async with make_store() as one, make_store() as two:
+            log, elsewhere = await new_log(one), await new_log(one)
+            favoured, later = commit_at(1), commit_at(2)
+            await one.reserve(log, favoured.id, 0, AN_HOUR)
+            assert await one.append(log, commit_at(1)) is False
+            assert await two.append(log, commit_at(1)) is False
+            assert await two.append(elsewhere, commit_at(1)) is True
+            assert await one.append(log, replace(later, id=favoured.id)) is False
+            assert await one.append(log, favoured) is True
+            assert await two.append(log, later) is True
+            assert await read_all(one, log) == [favoured, later]
+
+    async def test_a_reservation_expires(self, make_store: MakeStore) -> None:
+        async with make_store() as one, make_store() as two:
+            log = await new_log(one)
+            await one.reserve(log, b"12345678", AN_HOUR, 0.05)
+            deadline = time.monotonic() + PATIENCE_SECONDS
+            newcomer = commit_at(1)
+            while not await two.append(log, newcomer):
+                assert time.monotonic() < deadline
+                await asyncio.sleep(0.01)
+            assert await read_all(one, log) == [newcomer]
+
+    async def test_the_longest_wait_gets_the_reservation(self, make_store: MakeStore) -> None:
+        async with make_store() as one, make_store() as two:
+            log = await new_log(one)
+            middling, longest, shortest = commit_at(1), commit_at(1), commit_at(1)
+            await one.reserve(log, middling.id, 200, AN_HOUR)
+            await two.reserve(log, longest.id, 300, AN_HOUR)
+            await one.reserve(log, shortest.id, 100, AN_HOUR)
+            assert await one.append(log, middling) is False
+            assert await one.append(log, shortest) is False
+            assert await two.append(log, longest) is True
+
+    async def test_only_its_holder_gives_up_a_reservation(self, make_store: MakeStore) -> None:
+        async with make_store() as store:
+            log = await new_log(store)
+            holder, other, next_holder = commit_at(1), commit_at(1), commit_at(2)
+            await store.reserve(log, holder.id, 100, AN_HOUR)
+            await store.reserve(log, other.id, 0, 0)
+            assert await store.append(log, other) is False
+            await store.reserve(log, holder.id, 0, 0)
+            assert await store.append(log, other) is True
+            await store.reserve(log, holder.id, 100, 0)
+            await store.reserve(log, next_holder.id, 0, AN_HOUR)
+            assert await store.append(log, commit_at(2)) is False
+            assert await store.append(log, next_holder) is True

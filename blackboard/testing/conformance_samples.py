@@ -1,0 +1,92 @@
+"""Commits and logs for the conformance suite to work on."""
+
+import asyncio
+import json
+import os
+from collections.abc import Callable
+from typing import TypeAlias
+
+from blackboard.core.limits import MEBIBYTE
+from blackboard.history.commits import new_commit_id, new_incarnation
+from blackboard.stores.base import Commit, Store
+
+MakeStore: TypeAlias = Callable[[], Store]
+
+PATIENCE_SECONDS = 20.0
+MANY_EVENTS = 2_500
+MANY_BYTES = 64 * MEBIBYTE
+# Odd and past 2**53, so a store that keeps times as floats or milliseconds changes it.
+SOME_TIME_US = 2**53 + 1
+
+HOSTILE_TEXTS = [
+    "'; DROP TABLE blackboard_commits; --",
+    '{"$ne": null}',
+    "$head",
+    "%s %(name)s $1 ? :name {0}",
+    "back\\slash\\",
+    "../../a.b/*_[%]",
+    "<script>&amp;",
+]
+
+
+def commit_at(
+    first: int,
+    last: int | None = None,
+    *,
+    events: bytes | None = None,
+    is_open: bool = True,
+    due_us: int | None = None,
+) -> Commit:
+    last = last or first
+    if events is None:
+        events = json.dumps([os.urandom(4).hex() for _ in range(first, last + 1)]).encode()
+    # Neither is valid UTF-8, and both would be cut short as a C string.
+    commit_id = b"\0\xff" + new_commit_id()[2:]
+    digest = b"\xff\0" + os.urandom(14)
+    return Commit(first, last, commit_id, digest, SOME_TIME_US + 2 * last, is_open, due_us, events)
+
+
+def events_of_size(size: int) -> bytes:
+    return b'["' + os.urandom(size // 2).hex().encode()[: size - 4] + b'"]'
+
+
+async def new_log(store: Store, *commits: Commit) -> int:
+    log = new_incarnation()
+    await store.begin(log)
+    for commit in commits:
+        assert await store.append(log, commit) is True
+    return log
+
+
+async def new_board(store: Store, board_id: str, *commits: Commit) -> int:
+    log = await new_log(store, *(commits or [commit_at(1)]))
+    assert await store.publish(board_id, log) is True
+    return log
+
+
+async def read_all(store: Store, log: int) -> list[Commit]:
+    commits: list[Commit] = []
+    sequence = 0
+    while True:
+        page = await store.read(log, sequence + 1, MANY_EVENTS, MANY_BYTES)
+        if not page.commits:
+            assert page.head == sequence
+            return commits
+        for commit in page.commits:
+            assert commit.first_sequence == sequence + 1
+            sequence = commit.last_sequence
+        assert page.head >= sequence
+        commits += page.commits
+
+
+async def listed(store: Store, due_by_us: int | None = None) -> list[str]:
+    return [board.board_id for board in await store.list_boards(due_by_us=due_by_us)]
+
+
+async def hear(heads: "asyncio.Queue[int | None]", wanted: int | None) -> list[int | None]:
+    """What a watcher is told, up to the head wanted."""
+    heard: list[int | None] = []
+    async with asyncio.timeout(PATIENCE_SECONDS):
+        while wanted not in heard:
+            heard.append(await heads.get())
+    return heard
