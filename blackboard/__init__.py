@@ -19,6 +19,7 @@ from blackboard.core.errors import (
     DetachedError,
     DuplicateAgentError,
     DuplicateRegionError,
+    FileFormatError,
     IdempotencyKeyError,
     InsideTurnError,
     MissingRulesError,
@@ -67,8 +68,14 @@ from blackboard.core.rules import (
     TerminationPredicate,
 )
 from blackboard.history.boards import BoardInfo, delete_board, list_boards
+from blackboard.history.causes import Cause, Explanation, why
+from blackboard.history.differences import BoardDiff, Difference, diff
+from blackboard.history.exports import export_board
 from blackboard.history.follow import follow
+from blackboard.history.forking import fork
+from blackboard.history.imports import import_board
 from blackboard.history.replay import replay
+from blackboard.history.verifying import verify
 from blackboard.stores.base import Store
 from blackboard.stores.memory import InMemoryStore
 from blackboard.stores.sqlite import SqliteStore
@@ -86,9 +93,11 @@ __all__ = [
     "BlackboardError",
     "BoardChange",
     "BoardDeletedError",
+    "BoardDiff",
     "BoardExistsError",
     "BoardInfo",
     "BoardReader",
+    "Cause",
     "Clock",
     "Command",
     "Completed",
@@ -98,8 +107,11 @@ __all__ = [
     "Control",
     "DamagedLogError",
     "DetachedError",
+    "Difference",
     "DuplicateAgentError",
     "DuplicateRegionError",
+    "Explanation",
+    "FileFormatError",
     "Host",
     "IdempotencyKeyError",
     "InMemoryStore",
@@ -145,9 +157,15 @@ __all__ = [
     "attach_model",
     "create_model",
     "delete_board",
+    "diff",
     "events",
+    "export_board",
     "follow",
+    "fork",
+    "import_board",
     "list_boards",
     "open_store",
     "replay",
+    "verify",
+    "why",
 ]

@@ -3,6 +3,7 @@
 from blackboard.core.events import (
     Acknowledged,
     AgentRegistered,
+    BoardForked,
     Contributed,
     Event,
     PremiseSet,
@@ -21,6 +22,7 @@ from blackboard.core.events import (
 __all__ = [
     "Acknowledged",
     "AgentRegistered",
+    "BoardForked",
     "Contributed",
     "Event",
     "PremiseSet",

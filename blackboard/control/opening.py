@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
@@ -28,7 +28,6 @@ from blackboard.history.commits import FIRST_DIGEST, new_commit_id
 from blackboard.history.log import FoldedLog
 from blackboard.history.writing import land, new_board
 from blackboard.stores.base import Store, acquire, check_store, release
-from blackboard.stores.outage import persist
 from blackboard.tasks import complete
 
 
@@ -109,11 +108,8 @@ class Opener:
 
     async def create(self, values: Iterable[Step], exist_ok: bool) -> ControlTask:
         store = self.store
-        try:
-            if await persist(store, store.find, self.board_id) is None:
-                return await self._start(*await self._create_log(values), was_open=True)
-        except BoardExistsError:
-            pass
+        with suppress(BoardExistsError):
+            return await self._start(*await self._create_log(values), was_open=True)
         if exist_ok:
             return await self.attach(False, values)
         raise BoardExistsError(

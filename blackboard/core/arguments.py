@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Iterable, Mapping
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import TypeAlias, TypeVar
 
 from blackboard.core.errors import ArgumentError, ArgumentTypeError
@@ -73,6 +73,14 @@ def check_duration(duration: object, what: str, *, positive: bool = False) -> ti
     if positive and not checked:
         raise ArgumentError(f"{what} must be more than zero")
     return checked
+
+
+def check_instant(instant: object, what: str) -> datetime:
+    if not isinstance(instant, datetime):
+        raise ArgumentTypeError(f"{what} must be a datetime, not {type(instant).__name__}")
+    if instant.utcoffset() is None:
+        raise ArgumentError(f"{what} needs a time zone; .astimezone() gives it the local one")
+    return instant
 
 
 def check_timeout(timeout: Duration | None, what: str = "timeout") -> float | None:

@@ -126,6 +126,10 @@ class DamagedLogError(BlackboardError):
         return message
 
 
+class FileFormatError(BlackboardError, ValueError):
+    """A file is not what its reader expects. The message names the file and the place."""
+
+
 class StoreError(BlackboardError):
     """The store cannot be used as given, and trying again will not help."""
 

@@ -50,6 +50,13 @@ class RunClosed(Event, frozen=True):
     failed: dict[str, str] = {}
 
 
+class BoardForked(Event, frozen=True):
+    """The events up to `origin_sequence` are a copy of another board's."""
+
+    origin_board_id: str
+    origin_sequence: int
+
+
 class RegionDeclared(Event, frozen=True):
     """A region came to exist, or its batch window or JSON Schema changed."""
 
@@ -121,6 +128,7 @@ class TurnStarted(Event, frozen=True):
     from_sequence: int
     to_sequence: int
     expires_at: Instant
+    regions: tuple[str, ...] = ()
 
 
 class TurnRenewed(Event, frozen=True):
@@ -165,6 +173,7 @@ class Acknowledged(Event, frozen=True):
 _WITHOUT_CONTENT = (
     RunOpened
     | RunClosed
+    | BoardForked
     | RegionDeclared
     | AgentRegistered
     | WriteRefused
@@ -176,6 +185,11 @@ _WITHOUT_CONTENT = (
     | Acknowledged
 )
 _WITH_CONTENT: tuple[Any, ...] = (Contributed, PremiseSet)
+
+
+def content_of(event: Event) -> Any:
+    """The content or value that an event carries, if any."""
+    return event.content if isinstance(event, Contributed) else getattr(event, "value", None)
 
 
 def event_union(content: Any) -> Any:

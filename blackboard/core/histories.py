@@ -10,6 +10,7 @@ from msgspec import Raw, Struct
 
 from blackboard.core.content import decode_content
 from blackboard.core.events import RegionDeclared
+from blackboard.core.results import BoardChange, Contribution, PremiseState
 
 _sequence_of = attrgetter("sequence")
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
@@ -24,6 +25,16 @@ class Record(Struct, gc=False):
     writer: str | None
     content: bytes
     version: int | None = None
+
+    def as_contribution(self) -> Contribution:
+        return Contribution(self.sequence, decode_content(self.content), self.writer or "", self.at)
+
+    def as_premise(self) -> PremiseState:
+        return PremiseState(decode_content(self.content), self.version or 0, self.writer, self.at)
+
+    def as_change(self) -> BoardChange:
+        content = decode_content(self.content)
+        return BoardChange(self.sequence, self.region, content, self.writer, self.at)
 
 
 def count_through(records: list[Record], sequence: int) -> int:

@@ -6,7 +6,6 @@ from itertools import islice
 from operator import attrgetter
 
 from blackboard.core.arguments import check_integer
-from blackboard.core.content import decode_content
 from blackboard.core.errors import UnsetPremiseError
 from blackboard.core.histories import Record, between, count_through
 from blackboard.core.outcomes import RunOutcome
@@ -53,12 +52,8 @@ class BoardReader:
     ) -> list[Contribution]:
         """A level's contributions, oldest first."""
         records = self._state.region(level, "level", self.sequence).records
-        return [
-            Contribution(
-                record.sequence, decode_content(record.content), record.writer or "", record.at
-            )
-            for record in between(records, *check_bounds(self, from_sequence, limit, to_sequence))
-        ]
+        bounds = check_bounds(self, from_sequence, limit, to_sequence)
+        return [record.as_contribution() for record in between(records, *bounds)]
 
     def read_premise(self, premise: str) -> PremiseState:
         """A premise's value and version."""
@@ -68,8 +63,7 @@ class BoardReader:
             raise UnsetPremiseError(
                 f"premise {premise!r} has no value yet; set it with expected_version=0"
             )
-        record = records[version - 1]
-        return PremiseState(decode_content(record.content), version, record.writer, record.at)
+        return records[version - 1].as_premise()
 
     def read_board(
         self, from_sequence: int = 0, limit: int | None = None, *, to_sequence: int | None = None
@@ -123,6 +117,10 @@ class _EarlierReader(BoardReader):
         return _EarlierReader(self, sequence)
 
 
+def state_of(reader: BoardReader) -> BoardState:
+    return reader._state
+
+
 def check_bounds(
     reader: BoardReader, from_sequence: int, limit: int | None, to_sequence: int | None
 ) -> tuple[int, int, int | None]:
@@ -148,9 +146,4 @@ def records_in(
 
 
 def as_changes(records: Iterable[Record]) -> list[BoardChange]:
-    return [
-        BoardChange(
-            record.sequence, record.region, decode_content(record.content), record.writer, record.at
-        )
-        for record in records
-    ]
+    return [record.as_change() for record in records]

@@ -188,7 +188,7 @@ class BoardState:
             self._undo.append((record.sequence, partial(self.receipts.pop, key)))
         self.receipts[key][position] = record
 
-    def _write_refused(self, event: events.WriteRefused) -> None:
+    def _for_the_record(self, event: Event) -> None:
         """Changes nothing; it is in the log for those who read it."""
 
     def _agent_registered(self, event: events.AgentRegistered) -> None:
@@ -255,7 +255,8 @@ class BoardState:
         events.AgentRegistered: _agent_registered,
         events.Contributed: _contributed,
         events.PremiseSet: _premise_set,
-        events.WriteRefused: _write_refused,
+        events.WriteRefused: _for_the_record,
+        events.BoardForked: _for_the_record,
         events.TurnStarted: _turn_started,
         events.TurnRenewed: _turn_renewed,
         events.TurnReleased: _turn_released,

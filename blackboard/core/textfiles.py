@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Protocol
 
-from blackboard.core.errors import BlackboardError
+from blackboard.core.errors import FileFormatError
 
 _CHUNK_BYTES = 64 * 1024
 _SNIFF_BYTES = 4096
@@ -30,10 +30,6 @@ _REPAIRS = {0: "", 0xD800: "\ufffd"} | {
 }
 
 
-class TextFileError(BlackboardError, ValueError):
-    """A file is not text, or is larger than its reader allows."""
-
-
 class ByteStream(Protocol):
     """A file, pipe or decompressor opened for reading bytes. It need not be seekable."""
 
@@ -41,7 +37,12 @@ class ByteStream(Protocol):
 
 
 def read_lines(
-    stream: ByteStream, name: str, *, strict: bool = True, max_bytes: int | None = None
+    stream: ByteStream,
+    name: str,
+    *,
+    strict: bool = True,
+    max_bytes: int | None = None,
+    max_line_characters: int | None = None,
 ) -> Iterator[str]:
     """Yield a stream's lines without their endings, holding one chunk or line at a time.
 
@@ -59,10 +60,15 @@ def read_lines(
         if len(head) >= _CHUNK_BYTES:
             break
     encoding = _encoding(head)
-    for number, line in enumerate(_split(_decode(chain([head], chunks), encoding)), start=1):
+    lines = _split(_decode(chain([head], chunks), encoding), max_line_characters)
+    for number, line in enumerate(lines, start=1):
+        if max_line_characters is not None and len(line) > max_line_characters:
+            raise FileFormatError(
+                f"{name}, line {number}: over the limit of {max_line_characters:,} characters"
+            )
         if fault := _NOT_TEXT.search(line):
             if strict:
-                raise TextFileError(
+                raise FileFormatError(
                     f"{name}, line {number}: {_name_fault(fault[0])} is not"
                     f" {encoding.upper()} text. Save the file as UTF-8."
                 )
@@ -85,7 +91,7 @@ def _chunks(stream: ByteStream, name: str, max_bytes: int | None) -> Iterator[by
         total += len(chunk)
         if max_bytes is not None and total > max_bytes:
             limit = f"{max_bytes:,} bytes" if max_bytes % 2**20 else f"{max_bytes // 2**20} MiB"
-            raise TextFileError(f"{name} is over the limit of {limit}. Give a smaller file.")
+            raise FileFormatError(f"{name} is over the limit of {limit}. Give a smaller file.")
         yield chunk
 
 
@@ -107,7 +113,7 @@ def _decode(chunks: Iterable[bytes], encoding: str) -> Iterator[str]:
     return codecs.iterdecode(chunks, encoding, errors)
 
 
-def _split(texts: Iterator[str]) -> Iterator[str]:
+def _split(texts: Iterator[str], max_characters: int | None) -> Iterator[str]:
     first = next(texts, "")
     texts = chain([first], texts)
     if "\r" in first and "\n" not in first:
@@ -119,6 +125,8 @@ def _split(texts: Iterator[str]) -> Iterator[str]:
             yield "".join([*unfinished, end]).rstrip("\r")
             unfinished.clear()
         unfinished.append(rest)
+        if max_characters is not None and sum(map(len, unfinished)) > max_characters + 1:
+            break
     if (last := "".join(unfinished)).strip("\ufeff"):
         yield last.rstrip("\r")
 

@@ -1,7 +1,8 @@
 """Reading one board's log in order, a page at a time."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
 from typing import Self
 
 from blackboard.core.arguments import check_name
@@ -15,7 +16,7 @@ from blackboard.core.errors import (
     suggestion,
 )
 from blackboard.core.events import Event, decode_raw_events
-from blackboard.core.limits import MAX_INTEGER, MEBIBYTE
+from blackboard.core.limits import MEBIBYTE
 from blackboard.core.state import BoardState
 from blackboard.history.commits import FIRST_DIGEST, unseal
 from blackboard.stores.base import Commit, Page, Store
@@ -56,16 +57,41 @@ class LogCursor:
         self.incarnation = incarnation
         self.sequence = 0
         self.digest = FIRST_DIGEST
+        self.head = 0
+        """Where the log ended when `pages` or `seek` was last called."""
 
     @classmethod
     async def open(cls, store: Store, board_id: str) -> Self:
         return cls(store, board_id, await find_board(store, board_id))
 
     async def next_page(self) -> Page:
+        return await self._read(self.sequence + 1, PAGE_EVENTS, PAGE_BYTES)
+
+    async def pages(self, page: Page | None = None) -> AsyncGenerator[list[Commit], None]:
+        """The commits up to the present head. The caller steps over each."""
+        page = page or await self.next_page()
+        # Chasing each later head would never end while a faster process writes.
+        self.head = page.head
+        while page.commits:
+            yield page.commits
+            if self.sequence >= self.head:
+                return
+            await asyncio.sleep(0)
+            page = await self.next_page()
+
+    async def seek(self, sequence: int) -> None:
+        """Move to just before the commit that holds `sequence`, trusting all that lies earlier."""
+        self.head = (await self._read(1, 1, 1)).head
+        holding = await self._read(max(min(sequence, self.head), 1), 1, 1)
+        if holding.commits and (previous := holding.commits[0].first_sequence - 1):
+            before = (await self._read(previous, 1, 1)).commits[0]
+            self.sequence, self.digest = previous, before.digest
+
+    async def _read(self, from_sequence: int, max_events: int, max_bytes: int) -> Page:
         store = self.store
         try:
             return await persist(
-                store, store.read, self.incarnation, self.sequence + 1, PAGE_EVENTS, PAGE_BYTES
+                store, store.read, self.incarnation, from_sequence, max_events, max_bytes
             )
         except BoardDeletedError:
             raise deleted(self.board_id) from None
@@ -85,22 +111,14 @@ class FoldedLog(LogCursor):
         self.state = BoardState()
         self.on_fold: Callable[[list[Event]], None] | None = None
 
-    async def catch_up(self, to_sequence: int = MAX_INTEGER, page: Page | None = None) -> None:
-        """Fold at least what was committed before this call, stopping early at `to_sequence`."""
-        page = page or await self.next_page()
-        # Chasing each later head would never end while a faster process writes.
-        target = min(page.head, to_sequence)
-        while page.commits:
-            for commit in page.commits:
-                if self.sequence >= to_sequence:
-                    return
-                self.fold(commit)
-            if self.sequence >= target:
-                return
-            await asyncio.sleep(0)
-            page = await self.next_page()
+    async def catch_up(self, page: Page | None = None) -> None:
+        """Fold at least what was committed before this call, starting with `page` if given."""
+        async with aclosing(self.pages(page)) as pages:
+            async for commits in pages:
+                for commit in commits:
+                    self.fold(commit)
 
-    def fold(self, commit: Commit) -> None:
+    def fold(self, commit: Commit) -> list[Event]:
         events = self.step(commit, decode_raw_events)
         state = self.state
         try:
@@ -114,3 +132,4 @@ class FoldedLog(LogCursor):
         state.commit()
         if self.on_fold is not None:
             self.on_fold(events)
+        return events

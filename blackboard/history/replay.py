@@ -1,16 +1,58 @@
 """A board rebuilt from its log."""
 
-from blackboard.core.arguments import check_integer
+from collections.abc import Callable
+from contextlib import aclosing
+from datetime import datetime
+from typing import TypeAlias
+
+from blackboard.core.arguments import check_instant, check_integer
 from blackboard.core.limits import MAX_INTEGER
 from blackboard.core.reader import BoardReader
 from blackboard.history.log import FoldedLog
 from blackboard.stores.base import Store, opened
 
+Progress: TypeAlias = Callable[[int, int], object]
 
-async def replay(store: Store, board_id: str, to_sequence: int | None = None) -> BoardReader:
-    """The board as it is now, or as it stood at `to_sequence`. Runs no user code."""
-    bound = MAX_INTEGER if to_sequence is None else check_integer(to_sequence, "to_sequence")
+
+async def replay(
+    store: Store,
+    board_id: str,
+    to_sequence: int | None = None,
+    *,
+    to_time: datetime | None = None,
+    progress: Progress | None = None,
+) -> BoardReader:
+    """The board as it is now, or as it stood at a sequence or an instant. Runs no user code.
+
+    `progress(done, total)` is told of the events read so far.
+    """
+    bound = check_bound(to_sequence, minimum=0)
+    instant = None if to_time is None else check_instant(to_time, "to_time")
     async with opened(store, create=False):
         log = await FoldedLog.open(store, board_id)
-        await log.catch_up(bound)
-    return BoardReader(log.state).at(bound)
+        return await fold_through(log, bound, instant, progress)
+
+
+def check_bound(to_sequence: int | None, minimum: int = 1) -> int:
+    if to_sequence is None:
+        return MAX_INTEGER
+    return check_integer(to_sequence, "to_sequence", minimum)
+
+
+async def fold_through(
+    log: FoldedLog, bound: int, instant: datetime | None, progress: Progress | None
+) -> BoardReader:
+    """Reads no commit past the bound, so what precedes a damaged one can be replayed."""
+    reader = BoardReader(log.state)
+    async with aclosing(log.pages()) as pages:
+        async for commits in pages:
+            for commit in commits:
+                events = log.fold(commit)
+                if instant is not None and events[-1].at > instant:
+                    too_late = next(event for event in events if event.at > instant)
+                    bound = min(bound, too_late.sequence - 1)
+                if log.sequence >= bound:
+                    return reader.at(bound)
+            if progress is not None:
+                progress(log.sequence, max(log.sequence, min(log.head, bound)))
+    return reader.at(bound)

@@ -62,12 +62,14 @@ async def land(log: LogCursor, commit: Commit) -> Page | None:
 
 
 def board_exists(store: Store, board_id: str) -> BoardExistsError:
-    return BoardExistsError(f"{store!r} already has a board {board_id!r}")
+    return BoardExistsError(f"{store!r} already has a board {board_id!r}; choose another id")
 
 
 @asynccontextmanager
 async def new_board(store: Store, board_id: str) -> AsyncIterator[int]:
     """The incarnation of a log for the block to fill. It is named only if the block succeeds."""
+    if await persist(store, store.find, board_id) is not None:
+        raise board_exists(store, board_id)
     incarnation = new_incarnation()
     try:
         await persist(store, store.begin, incarnation)

@@ -9,8 +9,7 @@ from datetime import UTC, datetime
 from itertools import count
 
 from blackboard.control.clock import Timer
-from blackboard.core.arguments import Duration, check_duration
-from blackboard.core.errors import ArgumentError
+from blackboard.core.arguments import Duration, check_duration, check_instant
 
 # An agent that waits for nothing real finishes within this many passes of the event loop.
 QUIET_PASSES = 25
@@ -32,9 +31,8 @@ class ManualClock:
     """Pass it as `clock` to cover hours of idle limits, leases and backoff without sleeping."""
 
     def __init__(self, start: datetime | None = None) -> None:
-        if start is not None and start.utcoffset() is None:
-            raise ArgumentError("start needs a time zone, as in datetime(2030, 1, 1, tzinfo=UTC)")
-        self._now = datetime.now(UTC) if start is None else start.astimezone(UTC)
+        start = datetime.now(UTC) if start is None else check_instant(start, "start")
+        self._now = start.astimezone(UTC)
         self._timers: list[_Timer] = []
         self._order = count()
         self._control_tasks: list[Callable[[], bool]] = []

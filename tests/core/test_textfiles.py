@@ -4,7 +4,8 @@ import io
 import pytest
 
 from blackboard import BlackboardError
-from blackboard.core.textfiles import TextFileError, read_lines, read_text
+from blackboard.core.errors import FileFormatError
+from blackboard.core.textfiles import read_lines, read_text
 
 LINES = ["café 😀 first", "", "  third\tline"]
 
@@ -90,7 +91,7 @@ def test_a_line_is_yielded_before_the_rest_is_read():
 
 def test_a_file_over_the_limit_is_refused_by_name():
     assert lines(b"x" * 10, max_bytes=10) == ["x" * 10]
-    with pytest.raises(TextFileError, match=r"notes\.txt is over the limit of 10 bytes"):
+    with pytest.raises(FileFormatError, match=r"notes\.txt is over the limit of 10 bytes"):
         lines(b"x" * 11, max_bytes=10)
 
 

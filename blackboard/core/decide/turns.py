@@ -48,8 +48,11 @@ def start(batch: Batch, name: str) -> Turn:
     """Lease an agent whose debt is ready."""
     note = batch.agenda.notification(batch.board_id, name)
     expires_at = batch.now + batch.state.agents[name].lease
+    regions = tuple(sorted(note.regions))
     batch.emit(
-        events.TurnStarted(*batch.stamp(), name, note.from_sequence, note.to_sequence, expires_at)
+        events.TurnStarted(
+            *batch.stamp(), name, note.from_sequence, note.to_sequence, expires_at, regions
+        )
     )
     return Turn(batch.state.head, note)
 

@@ -9,7 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import cast
 
-from blackboard.core.textfiles import TextFileError, read_lines
+from blackboard.core.errors import FileFormatError
+from blackboard.core.textfiles import read_lines
 
 MAX_LOG_BYTES = 32 * 2**20
 MAX_LOG_LINES = 200_000
@@ -31,15 +32,15 @@ def read_log(path: Path) -> list[str]:
     from_stdin = str(path) == "-"
     name = "standard input" if from_stdin else str(path)
     if from_stdin and sys.stdin is None:
-        raise TextFileError("standard input is closed. Pipe a log into it, or name a file.")
+        raise FileFormatError("standard input is closed. Pipe a log into it, or name a file.")
     with ExitStack() as stack:
         stream = sys.stdin.buffer if from_stdin else stack.enter_context(path.open("rb"))
         try:
             lines = _read(cast(BufferedReader, stream), name)
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise TextFileError(f"{name} is a damaged gzip file: {error}") from error
+            raise FileFormatError(f"{name} is a damaged gzip file: {error}") from error
     if len(lines) > MAX_LOG_LINES:
-        raise TextFileError(
+        raise FileFormatError(
             f"{name} is over the limit of {MAX_LOG_LINES:,} lines. Give the part around the"
             f" incident, or its end: tail -n {MAX_LOG_LINES} LOGFILE | blackboard demo -"
         )
@@ -50,7 +51,7 @@ def _read(stream: BufferedReader, name: str) -> list[str]:
     head = stream.peek()
     for magic, what in _NOT_LOGS.items():
         if head.startswith(magic):
-            raise TextFileError(f"{name} is {what}. Give a log as plain text or gzip.")
+            raise FileFormatError(f"{name} is {what}. Give a log as plain text or gzip.")
     source = gzip.GzipFile(fileobj=stream) if head.startswith(_GZIP_MAGIC) else stream
     lines = read_lines(source, name, strict=False, max_bytes=MAX_LOG_BYTES)
     return [line[:MAX_LINE_CHARACTERS] for line in islice(lines, MAX_LOG_LINES + 1)]

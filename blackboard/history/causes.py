@@ -1,0 +1,106 @@
+"""Why a write was made: the turn that made it, and the writes that woke that turn."""
+
+import heapq
+
+from msgspec import Struct
+
+from blackboard.core.arguments import check_integer
+from blackboard.core.errors import ArgumentError
+from blackboard.core.events import Event, TurnStarted, WriteEvent
+from blackboard.core.histories import Record, between, count_through
+from blackboard.core.reader import records_in
+from blackboard.core.results import BoardChange
+from blackboard.core.state import BoardState
+from blackboard.history.log import FoldedLog
+from blackboard.history.replay import Progress, fold_through
+from blackboard.stores.base import Store, opened
+
+
+class Cause(Struct, frozen=True):
+    """A write, the turn that made it if one did, and the sequences of what woke that turn."""
+
+    change: BoardChange
+    turn: TurnStarted | None
+    woken_by: tuple[int, ...]
+
+
+class Explanation(Struct, frozen=True):
+    """`causes` holds the write and all that led to it, once each, newest first.
+
+    `premises` are the values in force when it was made. Reads are not logged, so an agent may
+    have used these, or anything else, without being woken by it.
+    """
+
+    causes: list[Cause]
+    premises: list[BoardChange]
+
+
+class CauseIndex:
+    """What the fold does not keep about turns. Give it each commit's events."""
+
+    def __init__(self, state: BoardState) -> None:
+        self._state = state
+        self._turns: dict[int, TurnStarted] = {}
+        self._turn_of: dict[int, int] = {}
+
+    def notice(self, events: list[Event]) -> None:
+        for event in events:
+            if isinstance(event, TurnStarted):
+                self._turns[event.sequence] = event
+            elif isinstance(event, WriteEvent) and event.turn is not None:
+                self._turn_of[event.sequence] = event.turn
+
+    def explain(self, sequence: int, limit: int | None = None) -> Explanation:
+        woken_by: dict[int, tuple[int, ...]] = {}
+        seen = {sequence}
+        newest_first = [-sequence]
+        causes: list[Cause] = []
+        while newest_first and len(causes) != limit:
+            record = self._write_at(-heapq.heappop(newest_first))
+            turn = self._turns.get(self._turn_of.get(record.sequence, 0))
+            if turn is not None and turn.sequence not in woken_by:
+                woken_by[turn.sequence] = self._wakers(turn)
+                for earlier in set(woken_by[turn.sequence]) - seen:
+                    seen.add(earlier)
+                    heapq.heappush(newest_first, -earlier)
+            causes.append(Cause(record.as_change(), turn, woken_by[turn.sequence] if turn else ()))
+        premises = [
+            history.records[version - 1].as_change()
+            for history in self._state.regions.values()
+            if history.kind == "premise" and (version := count_through(history.records, sequence))
+        ]
+        return Explanation(causes, premises)
+
+    def _wakers(self, turn: TurnStarted) -> tuple[int, ...]:
+        records = records_in(self._state, turn.regions, turn.from_sequence, turn.to_sequence)
+        return tuple(record.sequence for record in records if record.writer != turn.agent)
+
+    def _write_at(self, sequence: int) -> Record:
+        writes = self._state.writes
+        if found := between(writes, sequence, sequence):
+            return found[0]
+        if sequence > self._state.head:
+            raise ArgumentError(f"there is no event {sequence}: the log ends at {self._state.head}")
+        earlier = count_through(writes, sequence)
+        hint = f"; the last write before it is {writes[earlier - 1].sequence}" if earlier else ""
+        raise ArgumentError(f"event {sequence} is not a write{hint}")
+
+
+async def why(
+    store: Store,
+    board_id: str,
+    sequence: int,
+    *,
+    limit: int | None = None,
+    progress: Progress | None = None,
+) -> Explanation:
+    """Trace a write back to those that no turn made. `limit` keeps only the nearest causes."""
+    check_integer(sequence, "sequence", minimum=1)
+    if limit is not None:
+        check_integer(limit, "limit", minimum=1)
+    async with opened(store, create=False):
+        log = await FoldedLog.open(store, board_id)
+        index = CauseIndex(log.state)
+        log.on_fold = index.notice
+        await fold_through(log, sequence, None, progress)
+    return index.explain(sequence, limit)

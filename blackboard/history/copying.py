@@ -1,0 +1,84 @@
+"""Reading whole atomic groups out of one log, and writing them into a new one."""
+
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+
+from blackboard.core.commands import group_too_large
+from blackboard.core.errors import ArgumentError
+from blackboard.core.events import Event, RunClosed, RunOpened, decode_raw_events, encode_events
+from blackboard.core.limits import MAX_COMMIT_BYTES, MAX_INTEGER, MEBIBYTE
+from blackboard.history.boards import BoardInfo
+from blackboard.history.commits import new_commit_id, seal
+from blackboard.history.log import PAGE_BYTES, PAGE_EVENTS, LogCursor
+from blackboard.history.replay import Progress
+from blackboard.history.writing import land
+
+
+async def groups_through(
+    log: LogCursor,
+    bound: int,
+    progress: Progress | None,
+    decode: Callable[[bytes], list[Event]] = decode_raw_events,
+) -> AsyncGenerator[list[Event], None]:
+    """The events, a page at a time, to the end of the atomic group that holds `bound`."""
+    async with aclosing(log.pages()) as pages:
+        async for commits in pages:
+            if log.head < bound < MAX_INTEGER:
+                raise ArgumentError(
+                    f"board {log.board_id!r} has no event {bound}: its log ends at {log.head}"
+                )
+            page: list[Event] = []
+            for commit in commits:
+                page += log.step(commit, decode)
+                if log.sequence >= bound:
+                    end = bound - page[0].sequence
+                    while end < len(page) - 1 and page[end].continues:
+                        end += 1
+                    yield page[: end + 1]
+                    return
+            yield page
+            if progress is not None:
+                progress(log.sequence, max(log.sequence, min(log.head, bound)))
+
+
+class Copier:
+    """Packs events into the commits of a new log, never cutting through an atomic group."""
+
+    def __init__(self, log: LogCursor) -> None:
+        self._log = log
+        self._is_open = False
+        self._group: list[Event] = []
+        self._group_bytes = 0
+        self._packed: list[Event] = []
+        self._packed_bytes = 0
+
+    async def add(self, event: Event) -> None:
+        self._group.append(event)
+        self._group_bytes += len(encode_events([event])) - 1
+        if self._group_bytes >= MAX_COMMIT_BYTES:
+            raise group_too_large(f"{MAX_COMMIT_BYTES // MEBIBYTE} MiB as events")
+        if event.continues:
+            return
+        if self._packed and (
+            self._packed_bytes + self._group_bytes > PAGE_BYTES or len(self._packed) >= PAGE_EVENTS
+        ):
+            await self._flush()
+        self._packed += self._group
+        self._packed_bytes += self._group_bytes
+        self._group, self._group_bytes = [], 0
+
+    async def finish(self) -> BoardInfo:
+        last = self._packed[-1]
+        await self._flush()
+        return BoardInfo(self._log.board_id, last.sequence, self._is_open, last.at)
+
+    async def _flush(self) -> None:
+        events, self._packed, self._packed_bytes = self._packed, [], 0
+        for event in events:
+            if isinstance(event, RunOpened | RunClosed):
+                self._is_open = isinstance(event, RunOpened)
+        # Due at once: a host that finds the open run works out what it really needs.
+        due_at = events[-1].at if self._is_open else None
+        await land(
+            self._log, seal(events, new_commit_id(), self._log.digest, self._is_open, due_at)
+        )

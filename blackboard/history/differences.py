@@ -1,0 +1,108 @@
+"""What differs between two points of a board, or between two boards."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from typing import TypeAlias
+
+import msgspec
+from msgspec import Struct
+
+from blackboard.core.errors import ArgumentTypeError
+from blackboard.core.histories import Record, between
+from blackboard.core.outcomes import RunOutcome
+from blackboard.core.reader import BoardReader, state_of
+from blackboard.core.regions import Region
+from blackboard.core.results import Contribution, PremiseState
+
+Side: TypeAlias = Contribution | PremiseState | None
+
+
+class Difference(Struct, frozen=True):
+    """A contribution that only one side has, or a value that differs. None: absent there."""
+
+    region: str
+    before: Side
+    after: Side
+
+
+class BoardDiff(Struct, frozen=True):
+    """Falsy when the two sides hold the same, however their runs ended."""
+
+    differences: list[Difference]
+    regions_added: list[Region]
+    regions_removed: list[Region]
+    outcome_before: RunOutcome | None
+    outcome_after: RunOutcome | None
+
+    def __bool__(self) -> bool:
+        return bool(self.differences or self.regions_added or self.regions_removed)
+
+
+def diff(before: BoardReader, after: BoardReader) -> BoardDiff:
+    """Compare what two readers hold.
+
+    Contributions match by writer and content, and values by content, because two runs that
+    reach the same results seldom do so at the same sequences.
+    """
+    for reader in before, after:
+        if not isinstance(reader, BoardReader):
+            raise ArgumentTypeError(
+                f"diff compares two readers, such as replay returns, not {type(reader).__name__}"
+            )
+    old = {(region.name, region.kind): region for region in before.read_regions()}
+    new = {(region.name, region.kind): region for region in after.read_regions()}
+    differences = [
+        difference
+        for name, kind in old | new
+        for difference in _COMPARISONS[kind](
+            name,
+            _records(before, name) if (name, kind) in old else [],
+            _records(after, name) if (name, kind) in new else [],
+        )
+    ]
+    return BoardDiff(
+        differences,
+        [region for key, region in new.items() if key not in old],
+        [region for key, region in old.items() if key not in new],
+        before.outcome(),
+        after.outcome(),
+    )
+
+
+def _records(reader: BoardReader, region: str) -> list[Record]:
+    return between(state_of(reader).regions[region].records, 0, reader.sequence)
+
+
+def _canonical(content: object) -> bytes:
+    return msgspec.json.encode(content, order="sorted")
+
+
+def _compare_levels(region: str, old: list[Record], new: list[Record]) -> Iterator[Difference]:
+    shared = 0
+    for first, second in zip(old, new, strict=False):
+        if first.content != second.content or first.writer != second.writer:
+            break
+        shared += 1
+    unmatched: defaultdict[tuple[str, bytes], deque[Contribution]] = defaultdict(deque)
+    for item in map(Record.as_contribution, old[shared:]):
+        unmatched[item.writer, _canonical(item.content)].append(item)
+    added = []
+    for item in map(Record.as_contribution, new[shared:]):
+        if twins := unmatched and unmatched.get((item.writer, _canonical(item.content))):
+            twins.popleft()
+        else:
+            added.append(item)
+    removed = [item for twins in unmatched.values() for item in twins]
+    for item in sorted(removed, key=lambda item: item.sequence):
+        yield Difference(region, item, None)
+    for item in added:
+        yield Difference(region, None, item)
+
+
+def _compare_premises(region: str, old: list[Record], new: list[Record]) -> Iterator[Difference]:
+    before, after = (records[-1].as_premise() if records else None for records in (old, new))
+    if (before and _canonical(before.value)) != (after and _canonical(after.value)):
+        yield Difference(region, before, after)
+
+
+_COMPARISONS = {"level": _compare_levels, "premise": _compare_premises}

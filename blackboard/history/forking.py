@@ -1,0 +1,57 @@
+"""A new board that shares another's past."""
+
+from contextlib import aclosing
+from datetime import UTC, datetime
+
+from blackboard.core.arguments import check_name
+from blackboard.core.batch import Batch
+from blackboard.core.decide.ending import close
+from blackboard.core.errors import loggable
+from blackboard.core.events import BoardForked
+from blackboard.core.rules import Rules
+from blackboard.core.state import BoardState
+from blackboard.history.boards import BoardInfo
+from blackboard.history.copying import Copier, groups_through
+from blackboard.history.log import LogCursor
+from blackboard.history.replay import Progress, check_bound
+from blackboard.history.writing import new_board
+from blackboard.stores.base import Store, opened
+
+
+async def fork(
+    store: Store,
+    board_id: str,
+    new_board_id: str,
+    to_sequence: int | None = None,
+    *,
+    to_store: Store | None = None,
+    progress: Progress | None = None,
+) -> BoardInfo:
+    """Copy a board up to the end of the atomic group that holds `to_sequence`, and end its run.
+
+    Attaching to the fork opens a new run, with each agent at the cursor it had at that point.
+    """
+    bound = check_bound(to_sequence)
+    new_board_id = check_name(new_board_id, "new_board_id")
+    target = store if to_store is None else to_store
+    async with opened(store, create=False):
+        origin = await LogCursor.open(store, board_id)
+        async with opened(target, create=True), new_board(target, new_board_id) as incarnation:
+            copier = Copier(LogCursor(target, new_board_id, incarnation))
+            state = BoardState()
+            async with aclosing(groups_through(origin, bound, progress)) as pages:
+                async for page in pages:
+                    for event in page:
+                        state.apply(event)
+                        await copier.add(event)
+                    state.commit()
+            batch = Batch(new_board_id, state, Rules())
+            batch.run = state.runs[-1]
+            batch.begin(max(state.last_at, datetime.now(UTC) + target.clock_offset))
+            copied = state.head
+            batch.emit(BoardForked(*batch.stamp(), origin.board_id, copied))
+            close(batch, "Aborted", loggable(f"forked from {origin.board_id!r} at {copied}"))
+            batch.tie(copied)
+            for event in batch.events:
+                await copier.add(event)
+            return await copier.finish()
