@@ -1,7 +1,14 @@
+import os
+from pathlib import Path
+
 import pytest
 
 from blackboard import InMemoryStore, SqliteStore
 from blackboard.testing import ManualClock
+
+pytest_plugins = [
+    f"tests.servers.{path.stem}" for path in sorted(Path(__file__).parent.glob("servers/*.py"))
+]
 
 
 @pytest.fixture(params=["memory", "sqlite"])
@@ -12,6 +19,32 @@ async def store(request, tmp_path):
         yield made
 
 
+@pytest.fixture(params=["sqlite", "postgres", "mongodb"])
+def store_url(request, tmp_path):
+    """An empty database of each durable kind, for `open_store`."""
+    if request.param == "sqlite":
+        return str(tmp_path / "b.sqlite3")
+    return request.getfixturevalue(f"{request.param}_url")
+
+
 @pytest.fixture
 def clock():
     return ManualClock()
+
+
+def fail_if_skipped(report):
+    must_run = os.environ.get("BLACKBOARD_TESTS_MUST_RUN") == "1"
+    if must_run and report.skipped and not hasattr(report, "wasxfail"):
+        report.outcome = "failed"
+        report.longrepr = f"BLACKBOARD_TESTS_MUST_RUN=1 allows no skip. {report.longrepr[2]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return fail_if_skipped((yield))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report():
+    return fail_if_skipped((yield))
