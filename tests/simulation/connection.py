@@ -1,0 +1,138 @@
+"""One process's unreliable way to the shared store."""
+
+import asyncio
+
+from blackboard.stores.base import Page, Store
+from tests.simulation.world import unavailable
+
+LONGEST_STALL_SECONDS = 1.5
+LONGEST_LATENESS_SECONDS = 2.0
+
+
+class Connection(Store):
+    def __init__(self, world, name, crash, look):
+        super().__init__(outage_timeout=world.outage_timeout)
+        self.severed = False
+        self._world = world
+        self._name = name
+        self._crash = crash
+        self._look = look
+        self._latency = world.chance.choice([0.001, 0.005, 0.03])
+        self._away_until = 0
+        # As behind a connection pooler: only the poll tells it of writes, even in the calm.
+        self._deaf = world.strikes("deaf for life", name)
+
+    def __repr__(self):
+        return f"Connection({self._name})"
+
+    async def connect(self, *, create):
+        self._world.connections.append(self)
+
+    async def disconnect(self):
+        self._world.connections.remove(self)
+
+    async def begin(self, incarnation):
+        await self._call(self._world.store.begin, incarnation)
+
+    async def publish(self, board_id, incarnation):
+        return await self._call(self._publish, board_id, incarnation)
+
+    async def find(self, board_id):
+        return await self._call(self._world.store.find, board_id)
+
+    async def read(self, incarnation, from_sequence, max_events, max_bytes) -> Page:
+        # A store may end a page early.
+        max_events = self._world.chance.choice([max_events, max_events, 20])
+        read = self._world.store.read
+        return await self._call(read, incarnation, from_sequence, max_events, max_bytes)
+
+    async def heads(self, incarnations):
+        return await self._call(self._world.store.heads, incarnations)
+
+    async def list_boards(self, **bounds):
+        return await self._world.store.list_boards(**bounds)
+
+    async def delete(self, incarnation):
+        await self._call(self._world.store.delete, incarnation)
+
+    async def reserve(self, incarnation, commit_id, waited, duration):
+        self._world.note(self._name, "reserves")
+        await self._call(self._world.store.reserve, incarnation, commit_id, waited, duration)
+
+    async def append(self, incarnation, commit):
+        world = self._world
+        # The process now holds events that may never land.
+        self._look()
+        await self._travel()
+        if self._is_away():
+            raise unavailable()
+        if self._fails("append fails before landing"):
+            raise unavailable(world.chance.random() < 0.5)
+        if self._fails("append lands late"):
+            world.spawn(self._land_late(incarnation, commit))
+            raise unavailable(True)
+        landed = await self._land(incarnation, commit)
+        if not landed:
+            world.note(self._name, "lost race", commit.first_sequence)
+        if world.strikes("crash in an append", self._name):
+            self._crash()
+        await self._travel()
+        if self._fails("append lands, then fails"):
+            raise unavailable(True)
+        return landed
+
+    async def _land(self, incarnation, commit):
+        world = self._world
+        if not await world.store.append(incarnation, commit):
+            return False
+        if commit.first_sequence > 1:
+            world.landed(self._name, commit)
+        for other in world.connections:
+            if not other._deaf and not world.strikes("lost wake-up", other._name):
+                delay = world.chance.uniform(0, 2 * other._latency)
+                world.loop.call_later(delay, other.announce, incarnation, commit.last_sequence)
+        return True
+
+    async def _land_late(self, incarnation, commit):
+        world = self._world
+        lateness = world.chance.uniform(0, world.chance.choice([0.02, LONGEST_LATENESS_SECONDS]))
+        await asyncio.sleep(lateness)
+        if await self._land(incarnation, commit) and lateness > self.outage_timeout:
+            world.note(self._name, "landed after the outage timeout")
+
+    async def _publish(self, board_id, incarnation):
+        world = self._world
+        published = await world.store.publish(board_id, incarnation)
+        if published and not world.head:
+            world.landed(self._name, (await world.store.read(incarnation, 1, 1, 1)).commits[0])
+        return published
+
+    async def _call(self, operation, *arguments):
+        await self._travel()
+        if self._is_away():
+            raise unavailable()
+        answer = await operation(*arguments)
+        await self._travel()
+        if self._fails("read fails"):
+            raise unavailable(self._world.chance.random() < 0.5)
+        return answer
+
+    async def _travel(self):
+        world = self._world
+        stalls = world.strikes("slow store", self._name)
+        await world.pause(LONGEST_STALL_SECONDS / 3 if stalls else self._latency)
+        if self.severed:
+            await asyncio.sleep(LONGEST_STALL_SECONDS)
+            raise unavailable(True)
+
+    def _fails(self, fault):
+        """An outage starts with a failure, so that it tends to catch an append in doubt."""
+        world = self._world
+        if not world.strikes(fault, self._name):
+            return False
+        if world.strikes("outage", self._name):
+            self._away_until = world.loop.time() + world.chance.uniform(0, LONGEST_STALL_SECONDS)
+        return True
+
+    def _is_away(self):
+        return self._world.stormy and self._world.loop.time() < self._away_until

@@ -1,0 +1,312 @@
+"""What must hold of any history, worked out from the events without the library's fold.
+
+To add an invariant, write a function of the history and list it in INVARIANTS.
+"""
+
+from collections import Counter, defaultdict
+from datetime import timedelta
+from itertools import pairwise
+
+from msgspec import Struct, structs
+
+from blackboard import BoardChange, Conflict, Rejected, RejectionCause, Write, events, replay
+from tests.simulation.workload import SUBSCRIPTIONS
+from tests.simulation.world import BOARD, NOT_LANDED, require
+
+
+def of_kind(log, kind):
+    return [event for event in log if isinstance(event, kind)]
+
+
+def content_of(write):
+    return write.content if isinstance(write, events.Contributed | Write) else write.value
+
+
+def changes_in(log):
+    return [
+        BoardChange(event.sequence, event.region, content_of(event), event.writer, event.at)
+        for event in of_kind(log, events.WriteEvent)
+    ]
+
+
+def writes_by_token(log):
+    found = defaultdict(list)
+    for event in of_kind(log, events.WriteEvent):
+        if event.writer is not None:
+            found[content_of(event)["token"]].append(event)
+    return found
+
+
+def groups_in(log):
+    group = []
+    for event in log:
+        group.append(event)
+        if not event.continues:
+            yield group
+            group = []
+
+
+def owed_to(agent, log):
+    return [
+        change
+        for change in changes_in(log)
+        if change.region in SUBSCRIPTIONS[agent] and change.writer != agent
+    ]
+
+
+def debts(log):
+    """The last write owed to each agent that has not acknowledged it."""
+    cursors = {ack.agent: ack.cursor for ack in of_kind(log, events.Acknowledged)}
+    owed = {agent: owed_to(agent, log[cursors.get(agent, 0) :]) for agent in SUBSCRIPTIONS}
+    return {agent: changes[-1].sequence for agent, changes in owed.items() if changes}
+
+
+def runs_in(log):
+    starts = [opened.sequence - 1 for opened in of_kind(log, events.RunOpened)]
+    return [log[start:stop] for start, stop in pairwise([*starts, len(log)])]
+
+
+def undelivered(log):
+    """The agents that are owed a write and have not given up on it."""
+    last = {event.agent: event for event in of_kind(runs_in(log)[-1], _PROGRESS)}
+    return [
+        agent
+        for agent, sequence in debts(log).items()
+        if not (
+            isinstance(failed := last.get(agent), events.TurnFailed)
+            and failed.retry_at is None
+            and failed.to_sequence >= sequence
+        )
+    ]
+
+
+_PROGRESS = events.TurnFailed | events.TurnStarted | events.Acknowledged | events.RetryRequested
+
+
+def the_log_is_gapless_and_in_time_order(history):
+    for before, event in pairwise(history.events):
+        require(event.sequence == before.sequence + 1, "the log has no gap", event)
+        require(event.at >= before.at, "time never goes backwards", before, event)
+
+
+def writes_land_as_their_callers_were_told(history):
+    log = history.events
+    landed = writes_by_token(log)
+    tries = defaultdict(list)
+    for call in history.calls:
+        tries[call.token].append(call)
+    for token, calls in tries.items():
+        writes, commands = landed[token], calls[0].commands
+        require(len(writes) <= len(commands), "no write is doubled", writes)
+        if writes:
+            _require_whole(writes, commands)
+            possible = any(call.answer is None or _is_first(call.answer) for call in calls)
+            require(possible, "a write reported as not landed is absent", calls)
+        firsts = [call for call in calls if _is_first(call.answer)]
+        require(len(firsts) <= 1, "one try at most is told that it was the first", firsts)
+        for call in calls:
+            if isinstance(call.answer, list):
+                _require_written(call, writes, log)
+            elif call.answer not in (None, NOT_LANDED):
+                _require_just_refusal(call, log)
+
+
+def _is_first(answer):
+    return isinstance(answer, list) and not answer[0].repeated
+
+
+def _require_whole(writes, commands):
+    whole = list(map(content_of, writes)) == list(map(content_of, commands))
+    tied = all(a.continues and b.sequence == a.sequence + 1 for a, b in pairwise(writes))
+    require(whole and tied, "a group lands whole or not at all", writes, commands)
+
+
+def _require_written(call, writes, log):
+    sequences = [written.sequence for written in call.answer]
+    fact = content_of(call.commands[0]).get("fact")
+    if fact is not None and call.answer[0].repeated:
+        first = getattr(log[sequences[0] - 1], "content", {})
+        require(first.get("fact") == fact and not writes, "a repeat points to the first", call)
+    else:
+        require([write.sequence for write in writes] == sequences, "no write is lost", call, writes)
+
+
+def _require_just_refusal(call, log):
+    answer = call.answer
+    if isinstance(answer, Conflict):
+        at_least = len(of_kind(log[: call.head_before], events.PremiseSet))
+        just = at_least <= answer.current_version <= len(of_kind(log, events.PremiseSet))
+        just = just and answer.current_version != call.commands[-1].expected_version
+    elif isinstance(answer, Rejected) and answer.cause is RejectionCause.ADMISSION:
+        just = call.commands[-1].content["seat"] in _values(log, "seats", "seat")
+    else:
+        just = answer.cause is RejectionCause.RUN_CLOSED and of_kind(log, events.RunClosed)
+    require(just, "a refusal is true of the log", call)
+
+
+def _values(log, region, field):
+    writes = of_kind(log, events.WriteEvent)
+    return [content_of(write)[field] for write in writes if write.region == region]
+
+
+def rules_are_exact(history):
+    for region, field in ("seats", "seat"), ("facts", "fact"):
+        values = _values(history.events, region, field)
+        require(len(values) == len(set(values)), "a rule is exact across processes", values)
+    counts = _values(history.events, "counter", "count")
+    require(counts == list(range(len(counts))), "no increment is lost", counts)
+
+
+def a_returned_turn_lands_once(history):
+    log = history.events
+    cursors = defaultdict(int)
+    for *before, last in groups_in(log):
+        writes = [write for write in of_kind([*before, last], events.WriteEvent) if write.turn]
+        acknowledges = isinstance(last, events.Acknowledged)
+        require(acknowledges or not writes, "a return lands with its acknowledgement", writes)
+        if not acknowledges:
+            continue
+        cursor = cursors[last.agent]
+        if last.turn is not None:
+            turn = log[last.turn - 1]
+            covered = turn.from_sequence, turn.to_sequence
+            require(covered == (cursor + 1, last.cursor), "a returned turn lands once", turn, last)
+        require(last.cursor > cursor, "a cursor only moves forwards", last)
+        cursors[last.agent] = last.cursor
+    landed = writes_by_token(log)
+    for token, (note, changes, commands) in history.returns.items():
+        owed = owed_to(note.agent, log[note.from_sequence - 1 : note.to_sequence])
+        require(changes == owed, "a turn reads exactly what it is owed", note, changes)
+        if landed[token]:
+            _require_whole(landed[token], commands)
+
+
+def a_failure_is_counted_once(history):
+    errors = [failed.error for failed in of_kind(history.events, events.TurnFailed)]
+    raised = Counter(error for error in errors if error.startswith("RuntimeError"))
+    twice = [error for error, times in raised.items() if times > 1]
+    require(not twice, "a failure is counted once", twice)
+
+
+def a_lease_keeps_other_turns_out(history):
+    for run in runs_in(history.events):
+        leases = {}
+        for event in run:
+            turn, expires_at = leases.get(getattr(event, "agent", None), (None, event.at))
+            if isinstance(event, events.TurnStarted):
+                require(expires_at <= event.at, "a lease keeps other turns out", event)
+                leases[event.agent] = event.sequence, event.expires_at
+            elif isinstance(event, events.TurnRenewed):
+                require(event.turn == turn, "only its holder renews a lease", event)
+                leases[event.agent] = turn, event.expires_at
+            elif turn and getattr(event, "turn", None) == turn:
+                del leases[event.agent]
+            elif isinstance(event, events.RunClosed) and event.outcome == "Settled":
+                held = [name for name in event.unfinished if name in leases]
+                expired = all(leases[name][1] <= event.at for name in held)
+                require(expired, "a run does not settle under a lease", event)
+
+
+def a_run_ends_once_and_for_cause(history):
+    log = history.events
+    runs = runs_in(log)
+    for run in runs:
+        ends = of_kind(run, events.RunClosed)
+        expected = [run[-1]] if ends or run is not runs[-1] else []
+        require(ends == expected, "a run ends once, and nothing lands after it", ends, run[-1])
+        _require_timely_end(run)
+        if ends:
+            unfinished = sorted(debts(log[: run[-1].sequence]))
+            require(list(run[-1].unfinished) == unfinished, "an end names who is owed", run[-1])
+    logged = [_summary(closed) for closed in of_kind(log, events.RunClosed)]
+    for outcome in history.outcomes:
+        require(_summary(outcome) in logged, "a model's outcome is in the log", outcome)
+
+
+def _require_timely_end(run):
+    opened = run[0]
+    deadline = opened.wall_clock and opened.at + timedelta(seconds=opened.wall_clock)
+    written, due = 0, None
+    for group in groups_in(run):
+        last = group[-1]
+        outcome = last.outcome if isinstance(last, events.RunClosed) else None
+        if not due and deadline and last.at >= deadline:
+            due = "WallClockExpired"
+        by_choice = not due and outcome in ("Settled", "Aborted")
+        require(outcome == due or by_choice, "a run ends when it must, and no sooner", due, last)
+        if outcome == "Settled" and last.unfinished:
+            quiet = (last.at - run[-2].at).total_seconds()
+            require(opened.idle and quiet >= opened.idle, "settling waits out idle", last)
+        writes = [write for write in of_kind(group, events.WriteEvent) if write.writer]
+        written += len(writes)
+        if writes and "final" in content_of(writes[-1]):
+            due = "Completed"
+        elif opened.max_writes and written >= opened.max_writes:
+            due = "WriteLimitReached"
+    require(not due or isinstance(run[-1], events.RunClosed), "the end joins its cause", run[-1])
+
+
+def _summary(end):
+    if end is None or isinstance(end, events.RunOpened):
+        return None
+    name = end.outcome if isinstance(end, events.RunClosed) else type(end).__name__
+    return name, getattr(end, "reason", None), sorted(end.unfinished), dict(end.failed)
+
+
+def readers_saw_only_what_landed(history):
+    log = history.events
+    marks = of_kind(log, events.RunOpened | events.RunClosed)
+    for after, sequence, changes, outcome in history.sightings:
+        require(changes == changes_in(log[after:sequence]), "a reader sees the log", changes)
+        require(not log[sequence - 1].continues, "a reader never sees half a group", sequence)
+        mark = [mark for mark in marks if mark.sequence <= sequence][-1]
+        require(_summary(outcome) == _summary(mark), "a reader sees the run's end", outcome, mark)
+
+
+INVARIANTS = [
+    the_log_is_gapless_and_in_time_order,
+    writes_land_as_their_callers_were_told,
+    rules_are_exact,
+    a_returned_turn_lands_once,
+    a_failure_is_counted_once,
+    a_lease_keeps_other_turns_out,
+    a_run_ends_once_and_for_cause,
+    readers_saw_only_what_landed,
+]
+
+
+async def check(history, store):
+    for invariant in INVARIANTS:
+        invariant(history)
+    whole = await replay(store, BOARD)
+    require(whole.read_board() == changes_in(history.events), "replay shows the log")
+    for reader in history.readers:
+        live, replayed = _fold(reader), _fold(await replay(store, BOARD, reader.sequence))
+        differing = [part for part in live if live[part] != replayed[part]]
+        require(not differing, "every replica's fold agrees with replay", differing, reader)
+
+
+def _fold(reader):
+    # Cursors, leases and receipts have no public read, yet every later decision rests on them.
+    state = reader._state
+    return {
+        "head": (state.head, state.committed, state.last_at),
+        "writes": state.writes,
+        "receipts": state.receipts,
+        "agents": _untied(state.agents),
+        "runs": _untied([vars(run) for run in state.runs]),
+        "regions": _untied({name: vars(history) for name, history in state.regions.items()}),
+    }
+
+
+def _untied(part):
+    """A live state folds an event before its group is marked, and never reads the mark."""
+    if isinstance(part, Struct):
+        part = structs.asdict(part)
+    if isinstance(part, dict):
+        return {
+            key: value if key in ("records", "first_with") else _untied(value)
+            for key, value in part.items()
+            if key != "continues"
+        }
+    return list(map(_untied, part)) if isinstance(part, list) else part

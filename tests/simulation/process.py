@@ -1,0 +1,120 @@
+"""One life of a simulated process: attach, serve clients, then leave or crash."""
+
+import asyncio
+from contextlib import contextmanager, suppress
+
+from blackboard import DetachedError, StoreUnavailableError, attach_model, create_model
+from tests.simulation.connection import Connection
+from tests.simulation.loop import SkewedClock
+from tests.simulation.workload import OPERATIONS, PREMISES
+from tests.simulation.world import BOARD, ViolationError, require
+
+CLIENTS = 2
+LONGEST_SKEW_SECONDS = 2
+
+
+class Process:
+    def __init__(self, world, application, peers, hosted, *, reopen, limits):
+        self.world = world
+        self.name = f"p{len(peers)}"
+        self.model = None
+        self.entered = asyncio.Event()
+        self.leaving = asyncio.Event()
+        self._peers = peers
+        self._clients = []
+        self._working = set()
+        self._seen = 0
+        self._clock = SkewedClock(world.loop, self._skew("skewed clock"))
+        self._store = Connection(world, self.name, self.crash, self.look)
+        options = application.rules(self, hosted)
+        options.update(board_id=BOARD, store=self._store, clock=self._clock, limits=limits)
+        if world.head:
+            block = attach_model(**options, reopen=reopen)
+        else:
+            # Whoever wins the race to create it registers every agent.
+            options.update(application.rules(self, application.agent_names))
+            block = create_model(**options, premises=PREMISES, exist_ok=True)
+        peers.append(self)
+        self.task = world.spawn(self._live(block))
+
+    @property
+    def serving(self):
+        return self.entered.is_set() and not self.leaving.is_set()
+
+    @property
+    def has_clients(self):
+        return not all(client.done() for client in self._clients)
+
+    def any_peer(self):
+        return self.world.chance.choice([peer for peer in self._peers if peer.serving] or [self])
+
+    def crash(self):
+        """Nothing that it does from here on reaches the store, clean-up included."""
+        self._store.severed = True
+        self.leaving.set()
+
+    def look(self):
+        """Record what this process's reader shows that it did not show before."""
+        if self.model is None:
+            return
+        world, reader = self.world, self.model.reader
+        if not self._seen <= reader.sequence <= world.head:
+            world.fail(ViolationError(f"a reader sees only what has landed | {self.name}"))
+        sighting = self._seen, reader.sequence, reader.read_board(self._seen + 1), reader.outcome()
+        world.history.sightings.append(sighting)
+        self._seen = reader.sequence
+
+    def require_left(self, error):
+        if not self.leaving.is_set():
+            raise ViolationError(f"a control task outlives any fault | {error}") from error
+
+    @contextmanager
+    def working_as(self, note):
+        # Raising here would only fail the turn.
+        if note.agent in self._working:
+            self.world.fail(ViolationError(f"a process runs one turn at a time | {note}"))
+        if note.to_sequence > self.world.head:
+            self.world.fail(ViolationError(f"an agent hears only of what has landed | {note}"))
+        self.world.note(self.name, "wakes", (note.agent, note.from_sequence, note.to_sequence))
+        self._working.add(note.agent)
+        try:
+            yield
+        finally:
+            self._working.discard(note.agent)
+
+    async def _live(self, block):
+        world = self.world
+        world.note(self.name, "starts")
+        with suppress(StoreUnavailableError):
+            async with block as self.model:
+                self.entered.set()
+                world.note(self.name, "attached", self.model.reader.sequence)
+                self._clients = [world.spawn(self._serve()) for _ in range(CLIENTS)]
+                await self.leaving.wait()
+            world.note(self.name, "gone")
+            self.look()
+            world.history.readers.append(self.model.reader)
+            if outcome := self.model.control.outcome():
+                world.history.outcomes.append(outcome)
+            await asyncio.wait(self._clients)
+            require(not self._working, "leaving cancels a process's turns", self._working)
+        self.leaving.set()
+
+    async def _serve(self):
+        world = self.world
+        while world.stormy and self.serving:
+            [operation] = world.chance.choices(list(OPERATIONS), OPERATIONS.values())
+            try:
+                await operation(self)
+            except StoreUnavailableError:
+                pass
+            except DetachedError as error:
+                self.require_left(error)
+            self.look()
+            self._clock.skew += self._skew("clock jumps")
+            await world.pause(world.chance.choice([0, 0.05, 0.3, 0.8]))
+
+    def _skew(self, fault):
+        if not self.world.strikes(fault, self.name):
+            return 0
+        return self.world.chance.uniform(-LONGEST_SKEW_SECONDS, LONGEST_SKEW_SECONDS)

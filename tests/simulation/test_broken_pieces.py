@@ -1,0 +1,103 @@
+"""The simulation bites: with one piece of the library broken, a seed names the broken promise."""
+
+import pytest
+
+from blackboard import StoreUnavailableError
+from blackboard.control import committer
+from blackboard.control.clock import Alarm
+from blackboard.control.task import ControlTask
+from blackboard.core.decide import ending, turns
+from blackboard.core.events import RunClosed
+from blackboard.core.reader import BoardReader
+from blackboard.core.state import BoardState
+from blackboard.history.writing import land
+from blackboard.stores.outage import Outage
+from blackboard.stores.watcher import Watcher
+from tests.simulation import loop
+from tests.simulation.scenario import simulate
+
+MOST_SEEDS = 300
+
+pause = Outage.pause
+watch = Watcher.watch
+cycle = ControlTask._cycle
+
+
+async def pause_forgetting_doubt(self, error, may_have_landed=False):
+    await pause(self, error)
+
+
+async def land_deciding_again_after_a_failure(log, commit):
+    try:
+        if not await log.store.append(log.incarnation, commit):
+            return await land(log, commit)
+    except StoreUnavailableError:
+        if commit.first_sequence == 1:
+            raise
+        return await log.next_page()
+    log.sequence, log.digest = commit.last_sequence, commit.digest
+    return None
+
+
+def close_without_looking(batch, outcome, reason=None):
+    batch.emit(RunClosed(*batch.stamp(), outcome, reason, tuple(sorted(batch.agenda.debts()))))
+
+
+def keep_receipt_for_ever(self, key, position, record):
+    self.receipts.setdefault(key, {})[position] = record
+
+
+def watch_without_polling(self, incarnation, callback, interval):
+    return watch(self, incarnation, callback, None)
+
+
+async def cycle_without_rest(self):
+    await cycle(self)
+    self.poke()
+
+
+BROKEN = {
+    "an append that forgets its doubt": (
+        (Outage, "pause", pause_forgetting_doubt),
+        "a write reported as not landed is absent",
+    ),
+    "an append that decides again after a failure": (
+        (committer, "land", land_deciding_again_after_a_failure),
+        "no write is doubled",
+    ),
+    "a turn with no cursor check": (
+        (turns, "_is_stale", lambda batch, turn: False),
+        "a returned turn lands once",
+    ),
+    "a clock that is trusted": (
+        (Alarm, "now", lambda self, not_before: self._clock.now()),
+        "time never goes backwards",
+    ),
+    "a reader of what is not committed": (
+        (BoardReader, "sequence", property(lambda self: self._bound or self._state.head)),
+        "a reader sees only what has landed",
+    ),
+    "a receipt that outlives its lost batch": (
+        (BoardState, "_keep_receipt", keep_receipt_for_ever),
+        "no write is lost",
+    ),
+    "an end that does not look for an earlier one": (
+        (ending, "close", close_without_looking),
+        "a run ends once",
+    ),
+    "wake-ups with no poll underneath": (
+        (Watcher, "watch", watch_without_polling),
+        "once faults stop",
+    ),
+    "a control task that never sleeps": (
+        (ControlTask, "_cycle", cycle_without_rest),
+        "something spins",
+    ),
+}
+
+
+@pytest.mark.parametrize(("piece", "promise"), BROKEN.values(), ids=BROKEN)
+def test_a_broken_piece_is_caught(piece, promise, monkeypatch):
+    monkeypatch.setattr(*piece)
+    monkeypatch.setattr(loop, "MAX_STEPS", loop.MAX_STEPS // 10)
+    assert any(promise in str(simulate(seed)[1]) for seed in range(MOST_SEEDS))

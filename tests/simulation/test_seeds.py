@@ -1,0 +1,53 @@
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+from blackboard.core.decide import turns
+from tests.simulation.__main__ import main
+from tests.simulation.scenario import simulate
+from tests.simulation.world import FAULTS
+
+SEEDS = 50
+ENDINGS = ["Completed", "Settled", "WallClockExpired", "WriteLimitReached", "Aborted"]
+
+
+def test_every_promise_holds_through_every_fault_and_ending():
+    tally = Counter()
+    for seed in range(SEEDS):
+        history, error = simulate(seed)
+        if error is not None:
+            error.add_note(f"Replay it with: python -m tests.simulation --seed {seed}")
+            raise error
+        tally += history.tally
+    expected = [*FAULTS, "lost race", "reserves", "in doubt", "landed after the outage timeout"]
+    expected += [f"ends as {ending}" for ending in ENDINGS]
+    assert [what for what in expected if not tally[what]] == []
+
+
+def test_a_seed_has_one_history_whatever_ran_before():
+    first = [simulate(seed)[0].lines for seed in (1, 2, 3)]
+    again = [simulate(seed)[0].lines for seed in (3, 2, 1)]
+    assert first == again[::-1]
+    assert first[0] != first[1]
+
+
+def test_a_seed_replays_alike_in_an_interpreter_that_hashes_strings_otherwise(capsys):
+    assert main(["--seed", "4"]) == 0
+    replayed = subprocess.run(
+        [sys.executable, "-m", "tests.simulation", "--seed", "4"],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"PYTHONHASHSEED": "1"},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert '"type":"RunOpened"' in replayed.stdout
+    assert replayed.stdout == capsys.readouterr().out
+
+
+def test_the_command_names_the_seed_that_fails(monkeypatch, capsys):
+    monkeypatch.setattr(turns, "acknowledge", lambda *_: None)
+    assert main(["--first", "7", "--seeds", "3"]) == 1
+    assert "python -m tests.simulation --seed 7" in capsys.readouterr().out

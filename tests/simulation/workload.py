@@ -1,0 +1,229 @@
+"""The application: its regions, rules, agents, and what its clients do.
+
+To add an operation, write an `async (process)` function and give it a weight in OPERATIONS.
+"""
+
+import asyncio
+from contextlib import suppress
+from functools import partial
+
+from blackboard import (
+    Accept,
+    Agent,
+    AgentFailedError,
+    DetachedError,
+    Level,
+    Premise,
+    Reject,
+    RunClosedError,
+    RunLimits,
+    SetPremise,
+    StoreUnavailableError,
+    Write,
+)
+from tests.simulation.world import NOT_LANDED, Call, require
+
+SEATS = 12
+PREMISES = {"counter": {"count": 0}}
+SUBSCRIPTIONS = {
+    "analyst": ["signals", "counter"],
+    "critic": ["findings", "verdicts"],
+    "listener": ["findings", "seats"],
+}
+
+
+def one_writer_a_seat(proposed, reader):
+    if getattr(proposed, "level", None) == "seats":
+        taken = [seat.content["seat"] for seat in reader.read_level("seats")]
+        if proposed.content["seat"] in taken:
+            return Reject("the seat is taken")
+    return Accept()
+
+
+def last_write_is_final(reader):
+    return any("final" in change.content for change in reader.read_board(reader.sequence - 1))
+
+
+class Application:
+    """The settings that a seed draws once, and that all its processes share."""
+
+    agent_names = tuple(SUBSCRIPTIONS)
+
+    def __init__(self, chance):
+        self.regions = [
+            Level("signals", batch_window=chance.choice([0, 0, 0.2])),
+            Level("findings", batch_window=chance.choice([0, 0, 0.2])),
+            Level("verdicts"),
+            Level("seats"),
+            Level("facts", unique_by="fact"),
+            Premise("counter"),
+        ]
+        self.limits = RunLimits(
+            wall_clock=chance.choice([None, None, None, 2, 8]),
+            idle=chance.choice([None, 0.3, 2]),
+            max_writes=chance.choice([None, None, 25]),
+        )
+        self._options = {
+            name: {
+                "subscribes_to": regions,
+                "retries": chance.choice([0, 1, 3]),
+                "skip_failed": chance.random() < 0.2,
+                "timeout": chance.choice([None, 1]),
+                "lease": chance.choice([0.3, 1, 3]),
+            }
+            for name, regions in SUBSCRIPTIONS.items()
+        }
+
+    def rules(self, process, hosted):
+        ways = {
+            "analyst": {"run": partial(take_turn, process, "findings")},
+            "critic": {"run": partial(take_turn, process, "verdicts")},
+            "listener": {"notify": partial(listen, process)},
+        }
+        return {
+            "regions": self.regions,
+            "agents": [Agent(name, **ways[name], **self._options[name]) for name in hosted],
+            "admission_rule": one_writer_a_seat,
+            "goal": last_write_is_final,
+        }
+
+
+async def take_turn(process, level, board, note):
+    world = process.world
+    with process.working_as(note):
+        changes = await board.changes(note)
+        token = world.token()
+        commands = [Write(level, {"token": token}) for _ in range(world.chance.randrange(3))]
+        if level == "findings" and world.stormy and world.chance.random() < 0.2:
+            commands.append(increment(await board.read_premise("counter"), token))
+        await think(process)
+        world.history.returns[token] = note, changes, commands
+        return commands
+
+
+async def listen(process, note):
+    with process.working_as(note):
+        await process.entered.wait()
+        await think(process)
+        await process.model.control.ack(note.notification_id, agent=note.agent)
+
+
+async def think(process):
+    world = process.world
+    await world.pause(2 if world.strikes("slow agent", process.name) else 0.05)
+    if world.strikes("failing agent", process.name):
+        raise RuntimeError(f"failure {process.world.token()}")
+
+
+def increment(counter, token):
+    return SetPremise(
+        "counter", {"token": token, "count": counter.value["count"] + 1}, counter.version
+    )
+
+
+async def send(process, token, commands, key=None):
+    """Commit through that process, and record what the caller can conclude."""
+    world, model = process.world, process.model
+    call = Call(token, commands, world.head)
+    world.history.calls.append(call)
+    world.note(process.name, "sends", token)
+    patience = None
+    if world.strikes("cancelled writer", process.name):
+        patience = world.chance.uniform(0, 0.03)
+    try:
+        async with asyncio.timeout(patience):
+            call.answer = await model.control.commit(commands, writer="client", idempotency_key=key)
+    except TimeoutError:
+        pass
+    except StoreUnavailableError as error:
+        call.answer = None if error.may_have_landed else NOT_LANDED
+    except DetachedError as error:
+        process.require_left(error)
+        call.answer = None if "may have landed" in str(error) else NOT_LANDED
+    world.note(process.name, "in doubt" if call.answer is None else "told", (token, call.answer))
+    if isinstance(call.answer, list):
+        last = max(written.sequence for written in call.answer)
+        require(last <= world.head, "an answered write has landed", call)
+        require(last <= model.reader.sequence, "a process reads its own writes", call)
+
+
+async def write(process, **content):
+    token = process.world.token()
+    await send(process, token, [Write("signals", {"token": token, **content})])
+
+
+async def write_with_key(process):
+    """Sent again through any process, sometimes before the first try has been answered."""
+    world = process.world
+    token = world.token()
+    commands = [Write("signals", {"token": token})] * world.chance.randint(1, 2)
+    first = world.spawn(send(process, token, commands, token))
+    for _ in range(2):
+        await world.pause(world.chance.choice([0.005, 0.3]))
+        await send(process.any_peer(), token, commands, token)
+    await asyncio.wait([first])
+
+
+async def take_seat(process):
+    """A group whose last step may be refused."""
+    world = process.world
+    token = world.token()
+    seat = Write("seats", {"token": token, "seat": world.chance.randrange(SEATS)})
+    await send(process, token, [Write("signals", {"token": token}), seat])
+
+
+async def state_fact(process):
+    world = process.world
+    token = world.token()
+    fact = Write("facts", {"token": token, "fact": world.chance.randrange(SEATS)})
+    await send(process, token, [fact])
+
+
+async def count_up(process):
+    token = process.world.token()
+    await send(process, token, [increment(process.model.reader.read_premise("counter"), token)])
+
+
+async def catch_up(process):
+    head = process.world.head
+    await process.model.control.catch_up()
+    require(process.model.reader.sequence >= head, "catch_up reaches the head", head)
+
+
+async def skip(process):
+    """Moves a cursor under a turn that may be running."""
+    await process.model.control.ack(process.model.reader.sequence, agent=_some_agent(process))
+
+
+async def retry(process):
+    with suppress(RunClosedError):
+        await process.model.control.retry(_some_agent(process))
+
+
+async def settle(process):
+    with suppress(AgentFailedError, TimeoutError):
+        async with asyncio.timeout(1):
+            await process.model.control.settle()
+
+
+async def abort(process):
+    await process.model.control.abort(process.world.token())
+
+
+def _some_agent(process):
+    return process.world.chance.choice(list(SUBSCRIPTIONS))
+
+
+OPERATIONS = {
+    write: 20,
+    write_with_key: 12,
+    take_seat: 15,
+    state_fact: 8,
+    count_up: 15,
+    catch_up: 6,
+    retry: 3,
+    skip: 1.5,
+    settle: 1,
+    abort: 0.5,
+    partial(write, final=True): 0.7,
+}

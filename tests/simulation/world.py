@@ -1,0 +1,134 @@
+"""What one seed's processes share: chance, the weather, and a record of what happened."""
+
+import asyncio
+import random
+from collections import Counter
+from dataclasses import dataclass, field
+
+from blackboard import InMemoryStore, StoreUnavailableError
+from blackboard.core.events import RunClosed, decode_public_events
+
+BOARD = "simulated"
+
+# The chance of each at full strength. A seed turns some off, as one fault can mask another.
+FAULTS = {
+    "slow store": 0.03,
+    "append fails before landing": 0.08,
+    "append lands, then fails": 0.08,
+    "append lands late": 0.1,
+    "read fails": 0.08,
+    "outage": 0.25,
+    "lost wake-up": 0.8,
+    "deaf for life": 0.3,
+    "crash": 0.5,
+    "crash in an append": 0.02,
+    "detach": 0.5,
+    "cancelled writer": 0.15,
+    "skewed clock": 0.7,
+    "clock jumps": 0.03,
+    "slow agent": 0.25,
+    "failing agent": 0.3,
+}
+
+
+class ViolationError(Exception):
+    """A promise of the library was broken."""
+
+
+def require(condition, promise, *evidence):
+    if not condition:
+        raise ViolationError(" | ".join([promise, *map(repr, evidence)]))
+
+
+@dataclass
+class Call:
+    """One try at landing a group. Each command's content holds the group's token."""
+
+    token: str
+    commands: list
+    head_before: int
+    answer: object = None
+    """A list of Written, a refusal, NOT_LANDED, or None when the caller cannot know."""
+
+
+NOT_LANDED = "not landed"
+
+
+@dataclass
+class History:
+    """The log as it landed, and all that callers, agents and readers were told."""
+
+    events: list = field(default_factory=list)
+    calls: list = field(default_factory=list)
+    returns: dict = field(default_factory=dict)
+    """By token: the notification, the changes read and the commands that a turn returned."""
+    sightings: list = field(default_factory=list)
+    """A reader's sequence, its outcome, and the writes it showed after some sequence."""
+    outcomes: list = field(default_factory=list)
+    readers: list = field(default_factory=list)
+    lines: list = field(default_factory=list)
+    tally: Counter = field(default_factory=Counter)
+
+
+class World:
+    def __init__(self, seed, loop):
+        self.loop = loop
+        self.chance = chance = random.Random(seed)
+        self.history = History()
+        self.store = InMemoryStore()
+        self.connections = []
+        self.stormy = True
+        self.outage_timeout = chance.choice([0, 0.05, 0.3, 1])
+        self.rates = {name: rate * chance.choice([0, 0.3, 1, 1]) for name, rate in FAULTS.items()}
+        self.failure = loop.create_future()
+        self._tasks = set()
+        self._tokens = 0
+
+    @property
+    def head(self):
+        return len(self.history.events)
+
+    def token(self):
+        self._tokens += 1
+        return f"t{self._tokens}"
+
+    def strikes(self, fault, who):
+        struck = self.stormy and self.chance.random() < self.rates[fault]
+        if struck:
+            self.note(who, fault)
+        return struck
+
+    def note(self, who, what, detail=""):
+        self.history.tally[what] += 1
+        self.history.lines.append(f"{self.loop.time():10.6f} {who:6} {what} {detail}".rstrip())
+
+    def pause(self, longest):
+        return asyncio.sleep(self.chance.uniform(0, longest))
+
+    def spawn(self, work):
+        """A task whose exception fails the seed."""
+        task = self.loop.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._reap)
+        return task
+
+    def fail(self, error):
+        if not self.failure.done():
+            self.failure.set_result(error)
+
+    def landed(self, who, commit):
+        events = decode_public_events(commit.events)
+        self.history.events += events
+        self.history.tally.update(
+            f"ends as {event.outcome}" for event in events if isinstance(event, RunClosed)
+        )
+        self.note(who, "landed", commit.events.decode())
+
+    def _reap(self, task):
+        self._tasks.discard(task)
+        if not task.cancelled() and task.exception():
+            self.fail(task.exception())
+
+
+def unavailable(may_have_landed=False):
+    return StoreUnavailableError("the simulated store is away", may_have_landed)
