@@ -7,21 +7,37 @@ from urllib.parse import unquote
 from blackboard.core.errors import ArgumentError, ArgumentTypeError
 from blackboard.stores.base import Store
 from blackboard.stores.memory import InMemoryStore
+from blackboard.stores.mongodb import MongoStore
+from blackboard.stores.postgres import PostgresStore
 from blackboard.stores.sqlite import SqliteStore
 
-_URL = re.compile(r"(?P<scheme>[a-z][a-z0-9]+)(\+\w+)?://(?P<rest>.*)", re.IGNORECASE | re.DOTALL)
+_URL = re.compile(
+    r"(jdbc:)?(?P<scheme>[a-z][a-z0-9]+)(\+\w+)?://(?P<rest>.*)", re.IGNORECASE | re.DOTALL
+)
+# Taken for a path, a mistyped address would become a file with a password in its name.
+_MEANT_AS_URL = re.compile(r"(sqlite|postgres(ql)?|mongodb)(\+\w+)?:|.*?://", re.IGNORECASE)
+_LIBPQ_KEYWORDS = re.compile(r"(host|port|dbname|user|password|service|sslmode) *=\S* +\w+ *=")
+_FORMS = "memory:, a file path, sqlite:///path, postgresql://… or mongodb://…"
 
 
 def open_store(url: str | os.PathLike[str]) -> Store:
-    """The store, not yet opened, for `memory:`, a file path or `sqlite:///…`."""
+    """The store, not yet opened, for `memory:`, a path, or a SQLite, PostgreSQL or MongoDB URL."""
     if isinstance(url, os.PathLike):
         return SqliteStore(url)
     if not isinstance(url, str):
         raise ArgumentTypeError(f"a store's URL must be a string, not {type(url).__name__}")
     if url in ("memory:", "memory://", ":memory:"):
         return InMemoryStore()
-    parts = _URL.fullmatch(url.strip())
+    address = url.strip().removeprefix("\ufeff")
+    # Some readers of .env files leave the quotes on.
+    if address[:1] in ("'", '"') and address.endswith(address[0]):
+        address = address[1:-1]
+    parts = _URL.fullmatch(address)
     if parts is None:
+        if _LIBPQ_KEYWORDS.match(address):
+            return PostgresStore(address)
+        if _MEANT_AS_URL.match(address):
+            raise ArgumentError(f"the store's URL is mistyped; use {_FORMS}")
         return SqliteStore(url)
     scheme = parts["scheme"].lower()
     if scheme == "sqlite":
@@ -31,4 +47,8 @@ def open_store(url: str | os.PathLike[str]) -> Store:
                 "with no options"
             )
         return SqliteStore(unquote(parts["rest"][1:]))
-    raise ArgumentError(f"no store speaks {scheme}://; use memory:, a file path or sqlite:///path")
+    if scheme in ("postgresql", "postgres"):
+        return PostgresStore(address)
+    if scheme == "mongodb":
+        return MongoStore(address)
+    raise ArgumentError(f"no store speaks {scheme}://; use {_FORMS}")

@@ -1,5 +1,6 @@
 """A throwaway PostgreSQL and pgbouncer on loopback, as context managers and as fixtures."""
 
+import asyncio
 import os
 import secrets
 import shutil
@@ -16,6 +17,18 @@ import pytest
 
 START_SECONDS = 60
 STOP_SECONDS = 30
+LISTENERS = (
+    "FROM pg_stat_activity "
+    "WHERE datname = current_database() AND query LIKE 'LISTEN%' AND state = 'idle'"
+)
+
+
+async def eventually(look, seconds=30):
+    """The first true answer about something in another process."""
+    async with asyncio.timeout(seconds):
+        while not (answer := look()):
+            await asyncio.sleep(0.01)
+    return answer
 
 
 class NotInstalledError(Exception):

@@ -1,0 +1,188 @@
+"""Statements over an asyncpg pool: every wait is bounded, and every failure is a StoreError."""
+
+import asyncio
+import ssl
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any, TypeAlias, TypeVar
+
+import asyncpg
+
+from blackboard.core.errors import ArgumentTypeError, StoreError, StoreUnavailableError
+from blackboard.stores.postgres_dsn import Dsn
+
+T = TypeVar("T")
+Pool: TypeAlias = "asyncpg.Pool[Any]"
+Connection: TypeAlias = "asyncpg.pool.PoolConnectionProxy[Any]"
+
+RELEASE_SECONDS = 1.0
+TRIES_AFTER_SERIALIZATION_FAILURE = 5
+_QUERIES_PER_CONNECTION = 10**9
+
+_FAILURES = (
+    OSError,
+    ValueError,
+    OverflowError,
+    asyncpg.PostgresError,
+    asyncpg.InterfaceError,
+    asyncpg.InternalClientError,
+)
+# SQLSTATE: connection, rollback, resources, operator, system, lock timeout, read-only server.
+_PASSING_STATES = ("08", "40", "53", "57", "58", "55P03", "25006")
+# pgbouncer and asyncpg report these as broken connections, though trying again will not help.
+_LASTING_WORDS = ("authentication failed", "no such", "unsupported startup", "rejected SSL")
+_POOLER_ADVICE = "behind pgbouncer, create the pool with statement_cache_size=0"
+_ADVICE = {
+    "26000": _POOLER_ADVICE,
+    "42P05": _POOLER_ADVICE,
+    "3D000": "create the database first",
+    "42501": "apply PostgresStore.ddl() as a role that may, and grant this one the use of the "
+    "schema and its blackboard_ tables",
+}
+
+
+class TakenError(StoreError):
+    """A unique column already has this value."""
+
+
+def check_pool(pool: object) -> None:
+    if not isinstance(pool, asyncpg.Pool):
+        raise ArgumentTypeError(
+            f"PostgresStore takes a connection string or an asyncpg pool, not {type(pool).__name__}"
+        )
+
+
+class Connections:
+    """The store's own pool, or the application's, which is never closed."""
+
+    def __init__(self, source: "Dsn | Pool", name: str, size: int, answer_seconds: float) -> None:
+        self.answer_seconds = answer_seconds
+        self._source = source
+        self._name = name
+        self._size = size
+        self._pool: Pool | None = None
+        self._releases: set[asyncio.Task[None]] = set()
+
+    async def open(self, *, cache_statements: bool) -> None:
+        await self.close()
+        source = self._source
+        if not isinstance(source, Dsn):
+            self._pool = source
+            return
+        self._pool = await asyncpg.create_pool(
+            source.url,
+            password=source.password,
+            min_size=0,
+            max_size=self._size,
+            max_queries=_QUERIES_PER_CONNECTION,
+            statement_cache_size=100 if cache_statements else 0,
+            reset=_leave_as_it_is,
+        )
+
+    async def close(self) -> None:
+        pool, self._pool = self._pool, None
+        if self._releases:
+            await asyncio.wait(self._releases)
+        if pool is not None and pool is not self._source:
+            pool.terminate()
+            # Sockets close on the loop's next pass.
+            await asyncio.sleep(0)
+
+    def can_spare_one(self) -> bool:
+        """Whether a connection that is held can stay so without stopping everyone else."""
+        pool = self._pool
+        if pool is None or pool.is_closing():
+            return False
+        in_use = pool.get_size() - pool.get_idle_size()
+        return pool is not self._source or in_use < pool.get_max_size()
+
+    async def fetch(self, statement: str, *arguments: object, writes: bool = False) -> list[Any]:
+        return await self.run(
+            lambda connection: connection.fetch(statement, *arguments),
+            self.answer_seconds,
+            writes=writes,
+        )
+
+    async def run(
+        self, work: Callable[[Connection], Awaitable[T]], seconds: float | None, *, writes: bool
+    ) -> T:
+        """Do one transaction's work on a connection of its own, within `seconds` of having one."""
+        pool = self._pool
+        if pool is None:
+            raise StoreError(f"{self._name} is not open; use it in `async with`")
+        loop = asyncio.get_running_loop()
+        connection = None
+        try:
+            async with asyncio.timeout(self.answer_seconds) as limit:
+                connection = await pool.acquire()
+                if seconds != self.answer_seconds:
+                    limit.reschedule(None if seconds is None else loop.time() + seconds)
+                result = await _serialized(work, connection)
+            if pool is not self._source:
+                held, connection = connection, None
+                await _release(pool, held)
+            return result
+        except _FAILURES as error:
+            failure = self._explain(error, sent=writes and connection is not None)
+            if isinstance(error, asyncpg.ReadOnlySQLTransactionError) and connection is not None:
+                # After a failover, only a new connection can find the new primary.
+                hang_up(connection)
+        finally:
+            # The application's pool resets the connection, and a statement that was given up
+            # on is cancelled. Each is a round trip that the caller need not wait for.
+            if connection is not None:
+                task = loop.create_task(_release(pool, connection), name="blackboard release")
+                self._releases.add(task)
+                task.add_done_callback(self._releases.discard)
+        # Raised out here, it has no link to the driver's error, whose frames hold the password.
+        raise failure
+
+    def _explain(self, error: Exception, *, sent: bool) -> StoreError:
+        name = self._name
+        if isinstance(error, TimeoutError):
+            return StoreUnavailableError(f"{name} did not answer in time", sent)
+        if self._pool is None or self._pool.is_closing():
+            return StoreError(f"the pool of {name} has been closed; leave the store first")
+        said = str(error).partition("\n")[0] or type(error).__name__
+        if isinstance(error, asyncpg.UniqueViolationError):
+            return TakenError(f"{name}: {said}")
+        if isinstance(error, asyncpg.PostgresError):
+            state = error.sqlstate or ""
+            passing = state.startswith(_PASSING_STATES)
+            # A plain error is a rollback. Anything graver may have come after the commit.
+            sent = sent and (state.startswith("08") or error.as_dict().get("severity") != "ERROR")
+            said += f"; {_ADVICE[state]}" if state in _ADVICE else ""
+        elif isinstance(error, ValueError | OverflowError):
+            passing = False
+            if self._pool is self._source:
+                # It may quote a connection string that we have not seen.
+                said = f"the pool raised {type(error).__name__}; check its connection string"
+        else:
+            passing = not isinstance(error, ssl.SSLCertVerificationError)
+        if passing and not any(words in said for words in _LASTING_WORDS):
+            return StoreUnavailableError(f"{name} is unavailable: {said}", sent)
+        return StoreError(f"cannot use {name}: {said}")
+
+
+def hang_up(connection: Connection) -> None:
+    """Close a connection at once. Its pool opens another when it needs one."""
+    with suppress(asyncpg.InterfaceError):
+        connection.terminate()
+
+
+async def _serialized(work: Callable[[Connection], Awaitable[T]], connection: Connection) -> T:
+    # Where the default isolation is stricter than READ COMMITTED, this is how a race is lost.
+    for _ in range(TRIES_AFTER_SERIALIZATION_FAILURE):
+        with suppress(asyncpg.SerializationError):
+            return await work(connection)
+    return await work(connection)
+
+
+async def _release(pool: Pool, connection: Connection) -> None:
+    # The pool closes a connection that it cannot take back.
+    with suppress(*_FAILURES):
+        await pool.release(connection, timeout=RELEASE_SECONDS)
+
+
+async def _leave_as_it_is(connection: object) -> None:
+    """Stands in for asyncpg's reset query: no statement of ours changes its session."""
