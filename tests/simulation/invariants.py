@@ -80,7 +80,13 @@ def undelivered(log):
     ]
 
 
-_PROGRESS = events.TurnFailed | events.TurnStarted | events.Acknowledged | events.RetryRequested
+_PROGRESS = (
+    events.TurnFailed
+    | events.TurnStarted
+    | events.Acknowledged
+    | events.RetryRequested
+    | events.AgentRegistered
+)
 
 
 def the_log_is_gapless_and_in_time_order(history):

@@ -16,6 +16,7 @@ LONGEST_SKEW_SECONDS = 2
 class Process:
     def __init__(self, world, application, peers, hosted, *, reopen, limits):
         self.world = world
+        self.application = application
         self.name = f"p{len(peers)}"
         self.model = None
         self.entered = asyncio.Event()

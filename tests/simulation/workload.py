@@ -24,6 +24,7 @@ from blackboard import (
 from tests.simulation.world import NOT_LANDED, Call, require
 
 SEATS = 12
+LEASES = [0.3, 1, 3]
 PREMISES = {"counter": {"count": 0}}
 SUBSCRIPTIONS = {
     "analyst": ["signals", "counter"],
@@ -69,23 +70,29 @@ class Application:
                 "retries": chance.choice([0, 1, 3]),
                 "skip_failed": chance.random() < 0.2,
                 "timeout": chance.choice([None, 1]),
-                "lease": chance.choice([0.3, 1, 3]),
+                "lease": chance.choice(LEASES),
             }
             for name, regions in SUBSCRIPTIONS.items()
         }
 
     def rules(self, process, hosted):
+        return {
+            "regions": self.regions,
+            "agents": [self.agent(process, name) for name in hosted],
+            "admission_rule": one_writer_a_seat,
+            "goal": last_write_is_final,
+        }
+
+    def agent(self, process, name):
         ways = {
             "analyst": {"run": partial(take_turn, process, "findings")},
             "critic": {"run": partial(take_turn, process, "verdicts")},
             "listener": {"notify": partial(listen, process)},
         }
-        return {
-            "regions": self.regions,
-            "agents": [Agent(name, **ways[name], **self._options[name]) for name in hosted],
-            "admission_rule": one_writer_a_seat,
-            "goal": last_write_is_final,
-        }
+        options = self._options[name]
+        if process.world.strikes("redeployed agent", process.name):
+            options = options | {"lease": process.world.chance.choice(LEASES)}
+        return Agent(name, **ways[name], **options)
 
 
 async def take_turn(process, level, board, note):
@@ -200,6 +207,12 @@ async def retry(process):
         await process.model.control.retry(_some_agent(process))
 
 
+async def register(process):
+    agent = process.application.agent(process, _some_agent(process))
+    with suppress(RunClosedError):
+        await process.model.control.register_agent(agent)
+
+
 async def settle(process):
     with suppress(AgentFailedError, TimeoutError):
         async with asyncio.timeout(1):
@@ -222,6 +235,7 @@ OPERATIONS = {
     count_up: 15,
     catch_up: 6,
     retry: 3,
+    register: 3,
     skip: 1.5,
     settle: 1,
     abort: 0.5,

@@ -26,6 +26,7 @@ FAULTS = {
     "cancelled writer": 0.15,
     "skewed clock": 0.7,
     "clock jumps": 0.03,
+    "redeployed agent": 0.3,
     "slow agent": 0.25,
     "failing agent": 0.3,
 }
