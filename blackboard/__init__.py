@@ -5,8 +5,23 @@ from blackboard.control.clock import Clock
 from blackboard.control.host import Host
 from blackboard.control.model import Control, Model
 from blackboard.control.opening import attach_model, create_model
+from blackboard.core.agent_keys import AgentKeys
 from blackboard.core.agents import Agent, AgentBoard, Notification
-from blackboard.core.commands import Command, SetPremise, Write
+from blackboard.core.commands import (
+    Claim,
+    Command,
+    Delete,
+    Fence,
+    Lock,
+    Push,
+    Put,
+    Release,
+    Renew,
+    SetPremise,
+    Take,
+    Unlock,
+    Write,
+)
 from blackboard.core.errors import (
     AgentFailedError,
     ArgumentError,
@@ -36,6 +51,7 @@ from blackboard.core.errors import (
     UnsetPremiseError,
 )
 from blackboard.core.extras import MissingExtraError
+from blackboard.core.key_reader import KeysReader
 from blackboard.core.outcomes import (
     Aborted,
     Completed,
@@ -46,20 +62,24 @@ from blackboard.core.outcomes import (
     WriteLimitReached,
 )
 from blackboard.core.reader import BoardReader
-from blackboard.core.regions import Level, Premise, Region
+from blackboard.core.regions import Keys, Level, Premise, Region
 from blackboard.core.results import (
     BoardChange,
     Conflict,
     Contribution,
+    KeyEntry,
+    KeyState,
     PremiseState,
     Rejected,
     RejectionCause,
+    TakenValue,
     Written,
 )
 from blackboard.core.rules import (
     Accept,
     AdmissionRule,
     ProposedContribution,
+    ProposedKeyWrite,
     ProposedPremiseWrite,
     ProposedWrite,
     Reject,
@@ -70,6 +90,7 @@ from blackboard.core.rules import (
 from blackboard.history.boards import BoardInfo, delete_board, list_boards
 from blackboard.history.causes import Cause, Explanation, why
 from blackboard.history.differences import BoardDiff, Difference, diff
+from blackboard.history.dumps import KeysFile, dump_keys, load_keys
 from blackboard.history.exports import export_board
 from blackboard.history.follow import follow
 from blackboard.history.forking import fork
@@ -78,6 +99,8 @@ from blackboard.history.replay import replay
 from blackboard.history.verifying import verify
 from blackboard.stores.base import Store
 from blackboard.stores.memory import InMemoryStore
+from blackboard.stores.mongodb import MongoStore
+from blackboard.stores.postgres import PostgresStore
 from blackboard.stores.sqlite import SqliteStore
 from blackboard.stores.urls import open_store
 
@@ -88,6 +111,7 @@ __all__ = [
     "Agent",
     "AgentBoard",
     "AgentFailedError",
+    "AgentKeys",
     "ArgumentError",
     "ArgumentTypeError",
     "BlackboardError",
@@ -98,6 +122,7 @@ __all__ = [
     "BoardInfo",
     "BoardReader",
     "Cause",
+    "Claim",
     "Clock",
     "Command",
     "Completed",
@@ -106,33 +131,48 @@ __all__ = [
     "Contribution",
     "Control",
     "DamagedLogError",
+    "Delete",
     "DetachedError",
     "Difference",
     "DuplicateAgentError",
     "DuplicateRegionError",
     "Explanation",
+    "Fence",
     "FileFormatError",
     "Host",
     "IdempotencyKeyError",
     "InMemoryStore",
     "InsideTurnError",
+    "KeyEntry",
+    "KeyState",
+    "Keys",
+    "KeysFile",
+    "KeysReader",
     "Level",
+    "Lock",
     "MissingExtraError",
     "MissingRulesError",
     "Model",
+    "MongoStore",
     "Notification",
+    "PostgresStore",
     "Premise",
     "PremiseError",
     "PremiseState",
     "ProposedContribution",
+    "ProposedKeyWrite",
     "ProposedPremiseWrite",
     "ProposedWrite",
+    "Push",
+    "Put",
     "ReadNotPermittedError",
     "Region",
     "RegionKindError",
     "Reject",
     "Rejected",
     "RejectionCause",
+    "Release",
+    "Renew",
     "Rules",
     "RunClosedError",
     "RunLimits",
@@ -144,11 +184,14 @@ __all__ = [
     "Store",
     "StoreError",
     "StoreUnavailableError",
+    "Take",
+    "TakenValue",
     "TerminationDecision",
     "TerminationPredicate",
     "UndeclaredRegionError",
     "UnknownBoardError",
     "UnknownNotificationError",
+    "Unlock",
     "UnsetPremiseError",
     "WallClockExpired",
     "Write",
@@ -158,12 +201,14 @@ __all__ = [
     "create_model",
     "delete_board",
     "diff",
+    "dump_keys",
     "events",
     "export_board",
     "follow",
     "fork",
     "import_board",
     "list_boards",
+    "load_keys",
     "open_store",
     "replay",
     "verify",

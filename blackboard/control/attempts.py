@@ -196,8 +196,13 @@ class Attempts:
             return
         self.errors[attempt.agent.name] = error
         self._log_failure(attempt, describe(error), error)
+        arguments = attempt.turn, describe(error), final
         with suppress(BlackboardError):
-            await self._report(turns.fail, (attempt.turn, describe(error), final), 0)
+            if attempt.turn.sequence is None and not final:
+                # With no lease to tell them apart, a repeated report could count twice.
+                await self._control.submit(turns.fail, arguments)
+            else:
+                await self._report(turns.fail, arguments, 0)
 
     async def _report(
         self, decision: Callable[..., Any], arguments: tuple[Any, ...], size_bytes: int

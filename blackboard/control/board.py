@@ -2,35 +2,42 @@
 
 import asyncio
 from collections.abc import Iterable
+from datetime import timedelta
 from typing import TYPE_CHECKING, cast
 
+from blackboard.core.agent_keys import AgentKeys, may_yet_be_taken
 from blackboard.core.agents import Notification
 from blackboard.core.arguments import Duration, check_integer, check_timeout
 from blackboard.core.commands import (
     Command,
     Group,
     SetPremise,
+    Take,
     check_idempotency_key,
     prepare_group,
     write_step,
 )
 from blackboard.core.decide import turns, writes
+from blackboard.core.decide.keys import can_take
 from blackboard.core.errors import (
     ArgumentTypeError,
     InsideTurnError,
     ReadNotPermittedError,
     listing,
 )
+from blackboard.core.key_reader import KeysReader
 from blackboard.core.reader import as_changes, check_bounds, records_in
 from blackboard.core.regions import Region
 from blackboard.core.results import (
     BoardChange,
     CommitResult,
     Contribution,
+    KeyEntry,
     PremiseState,
     Refusal,
     Rejected,
     Written,
+    sole,
 )
 
 if TYPE_CHECKING:
@@ -38,7 +45,7 @@ if TYPE_CHECKING:
 
 
 class LocalBoard:
-    """See AgentBoard. Reads yield to the event loop, so that polling cannot freeze it."""
+    """See AgentBoard and KeyAccess. Reads yield, so that polling cannot freeze the event loop."""
 
     __slots__ = ("_task", "_turn", "agent")
 
@@ -107,7 +114,7 @@ class LocalBoard:
         result = await submit_write(
             self._task, level, content, self.agent, idempotency_key, self._turn
         )
-        return result[0] if type(result) is list else cast(Rejected, result)
+        return cast(Written | Rejected, sole(result))
 
     async def set_premise(
         self,
@@ -119,7 +126,7 @@ class LocalBoard:
     ) -> Written | Refusal:
         command = SetPremise(premise, value, expected_version)
         result = await self.commit([command], idempotency_key=idempotency_key)
-        return result[0] if isinstance(result, list) else result
+        return cast(Written | Refusal, sole(result))
 
     async def commit(
         self, commands: Iterable[Command], *, idempotency_key: str | None = None
@@ -130,6 +137,39 @@ class LocalBoard:
     async def check(self, commands: Iterable[Command]) -> Refusal | None:
         group = prepare_group(commands, self.agent, None, self._turn)
         return await self._task.submit(writes.check, (group,), group.size_bytes)
+
+    def keys(self, region: str) -> AgentKeys:
+        return AgentKeys(self, region)
+
+    async def read_key(self, region: str, key: str) -> tuple[KeyEntry | None, str | None]:
+        keys = await self._readable_keys(region)
+        return keys.entry(key), keys.claimed_by(key)
+
+    async def list_keys(self, region: str, prefix: str) -> list[str]:
+        return (await self._readable_keys(region)).list(prefix)
+
+    async def read_keys(self, region: str, prefix: str) -> dict[str, KeyEntry]:
+        return (await self._readable_keys(region)).entries(prefix)
+
+    async def take_key(
+        self, take: Take, wait: timedelta, idempotency_key: str | None
+    ) -> CommitResult:
+        task, batch = self._task, self._task.batch
+        deadline = task.alarm.now(batch.now) + wait
+
+        def worth_trying() -> bool | None:
+            if batch.run.closed is not None or can_take(batch.state, take):
+                return True
+            task.alarm.ring_by(deadline)
+            return False if batch.now >= deadline else None
+
+        while True:
+            result = await self.commit([take], idempotency_key=idempotency_key)
+            left = (deadline - task.alarm.now(batch.now)).total_seconds()
+            if not may_yet_be_taken(result) or left <= 0:
+                return result
+            if not await task.until(worth_trying, left):
+                deadline = batch.now
 
     async def ack(self, notification_id: int) -> None:
         if self._turn is not None:
@@ -169,6 +209,11 @@ class LocalBoard:
     async def _before_reading(self) -> None:
         await (self._task.catch_up() if self._task.is_resting else asyncio.sleep(0))
         self._task.require_alive()
+
+    async def _readable_keys(self, region: str) -> KeysReader:
+        await self._before_reading()
+        self._require_readable(region)
+        return self._task.reader.keys(region)
 
     def _scopes(self) -> tuple[tuple[str, ...] | None, tuple[str, ...] | None]:
         agent = self._task.log.state.agents.get(self.agent)

@@ -28,6 +28,7 @@ from blackboard.core.errors import (
 from blackboard.core.outcomes import RunLimits, RunOutcome
 from blackboard.core.rules import Rules
 from blackboard.history.boards import BoardInfo, delete_board, list_boards
+from blackboard.history.dumps import OpeningKeys, opening_keys
 from blackboard.history.log import find_board
 from blackboard.stores.base import Store, check_store
 from blackboard.tasks import Chores, complete
@@ -118,6 +119,7 @@ class Host:
         board_id: str,
         *,
         premises: Mapping[str, object] | None = None,
+        keys: OpeningKeys | None = None,
         limits: RunLimits | None = None,
         exist_ok: bool = False,
     ) -> Model:
@@ -125,7 +127,7 @@ class Host:
 
         async def create(board_id: str) -> ControlTask:
             opener = await self._opener(board_id, limits)
-            values = opening_values(opener.rules, premises)
+            values = opening_values(opener.rules, premises, opening_keys(opener.rules, keys))
             known = await self._known(board_id) if exist_ok else None
             return known or self._admit(await opener.create(values, exist_ok))
 

@@ -1,9 +1,10 @@
-"""The endings that no write of this process brings about: time, and other processes' writes."""
+"""What no write of this process brings about: the work of time, and of other processes."""
 
 from datetime import datetime
 
 from blackboard.core.batch import Batch
-from blackboard.core.decide import ending
+from blackboard.core.decide import ending, keys
+from blackboard.core.decide.ending import earliest
 from blackboard.core.events import Event, WriteEvent
 from blackboard.core.reader import BoardReader
 from blackboard.core.state import BEGINNING
@@ -33,6 +34,7 @@ class Judge:
         if batch.run.closed is None:
             self._unjudged.clear()
         ending.judge_wall_clock(batch)
+        keys.expire_claims(batch)
 
     def after_requests(self, held_until: datetime | None) -> datetime | None:
         """Settle the run if it is time. Returns when to look again."""
@@ -40,14 +42,14 @@ class Judge:
         run = batch.run
         if run.closed is not None:
             return None
-        if run.limits.idle is None or ending.missing_judges(batch):
-            return run.deadline
-        settles_at = ending.idle_deadline(batch, max(self.quiet_since, held_until or BEGINNING))
-        if settles_at is not None and settles_at <= batch.now:
-            ending.settle(batch)
-            self.quiet_since = batch.now
-            settles_at = batch.now + run.limits.idle
-        return min(filter(None, (run.deadline, settles_at)))
+        settles_at = None
+        if run.limits.idle is not None and not ending.missing_judges(batch):
+            settles_at = ending.idle_deadline(batch, max(self.quiet_since, held_until or BEGINNING))
+            if settles_at is not None and settles_at <= batch.now:
+                ending.settle(batch)
+                self.quiet_since = batch.now
+                settles_at = batch.now + run.limits.idle
+        return earliest(run.deadline, settles_at, batch.state.claims.next_expiry())
 
     def forget(self) -> None:
         self._unjudged.clear()

@@ -24,7 +24,7 @@ from blackboard.core.errors import (
 from blackboard.core.outcomes import RunOutcome
 from blackboard.core.reader import BoardReader
 from blackboard.core.regions import Region
-from blackboard.core.results import CommitResult, Refusal, Rejected, Written
+from blackboard.core.results import CommitResult, Refusal, Rejected, Written, sole
 from blackboard.core.rules import check_agent, check_region
 from blackboard.core.schemas import schema_for
 
@@ -45,7 +45,7 @@ class Control:
         writer = check_name(writer, "writer")
         turn = self._turn_of(writer)
         result = await submit_write(self._task, level, content, writer, idempotency_key, turn)
-        return result[0] if type(result) is list else cast(Rejected, result)
+        return cast("Written | Rejected", sole(result))
 
     async def set_premise(
         self,
@@ -134,7 +134,7 @@ class Control:
             raise TimeoutError(f"after {seconds:g} s, these agents are still owed writes: {owed}")
 
     async def settle(self) -> RunOutcome | None:
-        """Drain, then end the run without waiting out `idle`. None: the predicate said go on."""
+        """Drain, then end the run without waiting out `idle`. None: it must go on."""
         self._refuse_inside_turn("settle")
         batch = self._task.batch
         if self.outcome() is None and (missing := ending.missing_judges(batch)):

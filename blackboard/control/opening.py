@@ -25,6 +25,7 @@ from blackboard.core.regions import Region
 from blackboard.core.rules import AdmissionRule, Goal, Rules, TerminationPredicate
 from blackboard.core.state import BoardState
 from blackboard.history.commits import FIRST_DIGEST, new_commit_id
+from blackboard.history.dumps import OpeningKeys, opening_keys
 from blackboard.history.log import FoldedLog
 from blackboard.history.writing import land, new_board
 from blackboard.stores.base import Store, acquire, check_store, release
@@ -37,6 +38,7 @@ def create_model(
     store: Store,
     regions: Iterable[Region],
     premises: Mapping[str, object] | None = None,
+    keys: OpeningKeys | None = None,
     agents: Iterable[Agent] = (),
     limits: RunLimits | None = None,
     admission_rule: AdmissionRule | None = None,
@@ -52,7 +54,7 @@ def create_model(
     """
     rules = Rules(regions, agents, admission_rule, termination_predicate, goal)
     opener = Opener(store, board_id, rules, limits, clock, reach)
-    values = opening.opening_values(rules, premises)
+    values = opening.opening_values(rules, premises, opening_keys(rules, keys))
     return _ModelBlock(store, partial(opener.create, values, exist_ok), create=True)
 
 

@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 
 from blackboard.control.clock import Clock
 from blackboard.control.residents import Residents
+from blackboard.core.decide.ending import earliest
 from blackboard.core.errors import BoardDeletedError, UnknownBoardError, describe
 from blackboard.history.boards import stored_boards
 from blackboard.history.commits import to_microseconds
@@ -75,7 +76,7 @@ class Sweeper:
         }
         for task in await self._residents.retire(self._keep_idle, self._interval, due):
             if task.batch.run.closed is None:
-                look_at = task.batch.run.deadline
+                look_at = earliest(task.batch.run.deadline, task.log.state.claims.next_expiry())
                 self._passed_over[task.log.incarnation] = task.log.sequence, look_at
         self._passed_over = {
             incarnation: (head, look_at)

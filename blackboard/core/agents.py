@@ -7,6 +7,7 @@ from typing import Protocol, TypeAlias
 
 from msgspec import Struct
 
+from blackboard.core.agent_keys import AgentKeys
 from blackboard.core.arguments import (
     Duration,
     check_callable,
@@ -97,6 +98,9 @@ class AgentBoard(Protocol):
 
     async def check(self, commands: Iterable[Command]) -> Refusal | None:
         """The refusal that `commit` would get now, or None. Logs nothing."""
+
+    def keys(self, region: str) -> AgentKeys:
+        """The keys of a Keys region."""
 
     async def ack(self, notification_id: int) -> None:
         """Move this agent's cursor up to a notification's id."""

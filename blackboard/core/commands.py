@@ -1,16 +1,31 @@
 """What a writer can ask for, and the checked, encoded form in which it waits its turn."""
 
 from collections.abc import Iterable
+from datetime import timedelta
 from itertools import islice
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias
 
 from msgspec import Struct
 
-from blackboard.core.arguments import check_integer, check_name
+from blackboard.core.arguments import Duration, check_duration, check_integer, check_name
 from blackboard.core.content import encode_content
 from blackboard.core.errors import ArgumentTypeError, ContentError
 from blackboard.core.limits import MAX_GROUP_BYTES, MAX_GROUP_COMMANDS, MEBIBYTE
 from blackboard.core.regions import RegionKind
+
+StepOperation: TypeAlias = Literal[
+    "put",
+    "push",
+    "lock",
+    "unlock",
+    "take",
+    "mark_taken",
+    "delete",
+    "claim",
+    "renew",
+    "release",
+    "fence",
+]
 
 
 class Write(Struct, frozen=True):
@@ -28,7 +43,108 @@ class SetPremise(Struct, frozen=True):
     expected_version: int
 
 
-Command: TypeAlias = Write | SetPremise
+class KeyCommand(Struct, frozen=True):
+    """An operation on one key. Its `token`, if any, is that of the claim on the key."""
+
+    operation: ClassVar[StepOperation]
+
+    region: str
+    key: str
+
+
+class Put(KeyCommand, frozen=True):
+    """Store a value, if the key is still at `expected_version` (0 when absent) or that is None."""
+
+    operation = "put"
+
+    value: Any
+    expected_version: int | None = None
+    token: int | None = None
+
+
+class Push(KeyCommand, frozen=True):
+    """Append to the key's list."""
+
+    operation = "push"
+
+    value: Any
+    token: int | None = None
+
+
+class Lock(KeyCommand, frozen=True):
+    """Make the key read-only until anyone unlocks it. This is no mutex: Claim is."""
+
+    operation = "lock"
+
+    token: int | None = None
+
+
+class Unlock(KeyCommand, frozen=True):
+    """Make the key writable again."""
+
+    operation = "unlock"
+
+    token: int | None = None
+
+
+class Take(KeyCommand, frozen=True):
+    """Remove the value and answer with it. The key remains, as taken."""
+
+    operation = "take"
+
+    token: int | None = None
+
+
+class MarkTaken(KeyCommand, frozen=True):
+    """Leave the key taken whether or not it has a value, as loading a dump must."""
+
+    operation = "mark_taken"
+
+    token: int | None = None
+
+
+class Delete(KeyCommand, frozen=True):
+    """Make the key absent."""
+
+    operation = "delete"
+
+    token: int | None = None
+
+
+class Claim(KeyCommand, frozen=True):
+    """Bar others from changing the key for `lease`. The result's sequence is the token."""
+
+    operation = "claim"
+
+    lease: Duration
+
+
+class Renew(KeyCommand, frozen=True):
+    """Make a claim last for `lease` from now."""
+
+    operation = "renew"
+
+    token: int
+    lease: Duration
+
+
+class Release(KeyCommand, frozen=True):
+    """End a claim."""
+
+    operation = "release"
+
+    token: int
+
+
+class Fence(KeyCommand, frozen=True):
+    """Refuse the whole group unless the claim is live, and lend its token to what follows."""
+
+    operation = "fence"
+
+    token: int
+
+
+Command: TypeAlias = Write | SetPremise | KeyCommand
 
 
 class Step(Struct, gc=False):
@@ -38,6 +154,15 @@ class Step(Struct, gc=False):
     region: str
     content: bytes
     expected_version: int | None = None
+
+
+class KeyStep(Step, gc=False, kw_only=True):
+    """A step on a key. Its content is empty unless it puts or pushes."""
+
+    operation: StepOperation
+    key: str
+    token: int | None
+    lease: timedelta | None
 
 
 class Group(Struct, gc=False):
@@ -64,9 +189,44 @@ def prepare_step(command: object) -> Step:
             encode_content(command.value, command.premise),
             check_integer(command.expected_version, "expected_version"),
         )
+    if isinstance(command, KeyCommand):
+        return _key_step(command)
     raise ArgumentTypeError(
         f"expected a command such as Write(level, content), not {type(command).__name__}"
     )
+
+
+def _key_step(command: KeyCommand) -> KeyStep:
+    region, key = check_name(command.region, "a region's name"), check_name(command.key, "a key")
+    token = getattr(command, "token", None)
+    if token is not None or isinstance(command, Renew | Release | Fence):
+        token = check_integer(token, "token (what a successful claim returned)", minimum=1)
+    version = command.expected_version if isinstance(command, Put) else None
+    return KeyStep(
+        "keys",
+        region,
+        encode_content(command.value, key) if isinstance(command, Put | Push) else b"",
+        None if version is None else check_integer(version, "expected_version"),
+        operation=command.operation,
+        key=key,
+        token=token,
+        lease=check_duration(command.lease, "lease", positive=True)
+        if isinstance(command, Claim | Renew)
+        else None,
+    )
+
+
+def _lend_tokens(steps: list[Step]) -> None:
+    lent: dict[tuple[str, str], int | None] = {}
+    for step in steps:
+        if isinstance(step, KeyStep):
+            place = step.region, step.key
+            if step.operation == "fence":
+                lent[place] = step.token
+            elif step.operation == "release":
+                lent.pop(place, None)
+            elif step.token is None and step.operation != "claim":
+                step.token = lent.get(place)
 
 
 def prepare_group(
@@ -89,6 +249,8 @@ def prepare_group(
             raise group_too_large(f"{MAX_GROUP_BYTES // MEBIBYTE} MiB of content")
     if len(steps) > MAX_GROUP_COMMANDS:
         raise group_too_large(f"{MAX_GROUP_COMMANDS:,} commands")
+    if len(steps) > 1:
+        _lend_tokens(steps)
     return Group(writer, tuple(steps), size_bytes, check_idempotency_key(idempotency_key), turn)
 
 

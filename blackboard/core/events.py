@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from datetime import datetime
-from typing import Annotated, Any, Generic, Literal, TypeAlias, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, Literal, TypeAlias, TypeVar
 
 import msgspec
 from msgspec import Meta, Raw, Struct
@@ -16,6 +16,9 @@ Content = TypeVar("Content")
 Instant: TypeAlias = Annotated[datetime, Meta(tz=True)]
 Delivery: TypeAlias = Literal["run", "notify", "address", "pull"]
 RuleName: TypeAlias = Literal["admission_rule", "goal", "termination_predicate"]
+KeyOperation: TypeAlias = Literal[
+    "put", "push", "lock", "unlock", "take", "delete", "claim", "renew", "release", "expire"
+]
 OutcomeName: TypeAlias = Literal[
     "Completed", "Settled", "WallClockExpired", "WriteLimitReached", "Aborted"
 ]
@@ -94,6 +97,8 @@ class WriteEvent(_Traced, frozen=True):
     command in a group that has an `idempotency_key`.
     """
 
+    kind: ClassVar[RegionKind]
+
     region: str
     writer: str | None
 
@@ -101,14 +106,95 @@ class WriteEvent(_Traced, frozen=True):
 class Contributed(WriteEvent, Generic[Content], frozen=True):
     """A level gained a contribution."""
 
+    kind = "level"
+
     content: Content
 
 
 class PremiseSet(WriteEvent, Generic[Content], frozen=True):
     """A premise took a new value."""
 
+    kind = "premise"
+
     version: int
     value: Content
+
+
+class KeyEvent(WriteEvent, frozen=True):
+    """A change to one key."""
+
+    kind = "keys"
+    operation: ClassVar[KeyOperation]
+
+    key: str
+
+
+class KeyPut(KeyEvent, Generic[Content], frozen=True):
+    """A key took a new value."""
+
+    operation = "put"
+
+    value: Content
+
+
+class KeyPushed(KeyEvent, Generic[Content], frozen=True):
+    """A key's list gained `value` at its end."""
+
+    operation = "push"
+
+    value: Content
+
+
+class KeyLocked(KeyEvent, frozen=True):
+    """A key became read-only."""
+
+    operation = "lock"
+
+
+class KeyUnlocked(KeyEvent, frozen=True):
+    """A key became writable again."""
+
+    operation = "unlock"
+
+
+class KeyTaken(KeyEvent, frozen=True):
+    """A key's value went to the writer."""
+
+    operation = "take"
+
+
+class KeyDeleted(KeyEvent, frozen=True):
+    """A key became absent."""
+
+    operation = "delete"
+
+
+class KeyClaimed(KeyEvent, frozen=True):
+    """A key was claimed. This event's sequence is the claim's token."""
+
+    operation = "claim"
+
+    expires_at: Instant
+
+
+class KeyClaimRenewed(KeyEvent, frozen=True):
+    """The holder extended its claim."""
+
+    operation = "renew"
+
+    expires_at: Instant
+
+
+class KeyClaimReleased(KeyEvent, frozen=True):
+    """The holder gave up its claim."""
+
+    operation = "release"
+
+
+class KeyClaimExpired(KeyEvent, frozen=True):
+    """A claim's lease ran out."""
+
+    operation = "expire"
 
 
 class WriteRefused(Event, frozen=True):
@@ -176,6 +262,14 @@ _WITHOUT_CONTENT = (
     | BoardForked
     | RegionDeclared
     | AgentRegistered
+    | KeyLocked
+    | KeyUnlocked
+    | KeyTaken
+    | KeyDeleted
+    | KeyClaimed
+    | KeyClaimRenewed
+    | KeyClaimReleased
+    | KeyClaimExpired
     | WriteRefused
     | TurnStarted
     | TurnRenewed
@@ -184,7 +278,7 @@ _WITHOUT_CONTENT = (
     | RetryRequested
     | Acknowledged
 )
-_WITH_CONTENT: tuple[Any, ...] = (Contributed, PremiseSet)
+_WITH_CONTENT: tuple[Any, ...] = (Contributed, PremiseSet, KeyPut, KeyPushed)
 
 
 def content_of(event: Event) -> Any:

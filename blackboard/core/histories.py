@@ -2,15 +2,17 @@
 
 from array import array
 from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
 from datetime import datetime, timedelta
 from operator import attrgetter
+from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct
 
 from blackboard.core.content import decode_content
 from blackboard.core.events import RegionDeclared
-from blackboard.core.results import BoardChange, Contribution, PremiseState
+from blackboard.core.results import BoardChange, Contribution, Landed, PremiseState, Written
 
 _sequence_of = attrgetter("sequence")
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
@@ -26,6 +28,9 @@ class Record(Struct, gc=False):
     content: bytes
     version: int | None = None
 
+    def as_result(self, repeated: bool) -> Landed:
+        return Written(self.sequence, self.version, repeated)
+
     def as_contribution(self) -> Contribution:
         return Contribution(self.sequence, decode_content(self.content), self.writer or "", self.at)
 
@@ -37,7 +42,7 @@ class Record(Struct, gc=False):
         return BoardChange(self.sequence, self.region, content, self.writer, self.at)
 
 
-def count_through(records: list[Record], sequence: int) -> int:
+def count_through(records: Sequence[Record], sequence: int) -> int:
     """How many of the records lie at or before the sequence."""
     if records and records[-1].sequence <= sequence:
         return len(records)
@@ -68,6 +73,12 @@ class RegionHistory:
     def declaration_at(self, sequence: int) -> RegionDeclared | None:
         index = bisect_right(self.declarations, sequence, key=_sequence_of)
         return self.declarations[index - 1] if index else None
+
+    def record_of(self, event: Any, writer: str | None) -> Record:
+        """What to keep of a write that replaces a value."""
+        return Record(
+            event.sequence, event.at, self.name, writer, bytes(event.value), event.version
+        )
 
     def append(self, record: Record) -> None:
         records = self.records

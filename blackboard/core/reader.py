@@ -8,6 +8,7 @@ from operator import attrgetter
 from blackboard.core.arguments import check_integer
 from blackboard.core.errors import UnsetPremiseError
 from blackboard.core.histories import Record, between, count_through
+from blackboard.core.key_reader import KeysReader
 from blackboard.core.outcomes import RunOutcome
 from blackboard.core.regions import Region, recorded_region
 from blackboard.core.results import BoardChange, Contribution, PremiseState
@@ -76,6 +77,10 @@ class BoardReader:
         """How many contributions a level has, without reading them."""
         sequence = self.sequence
         return count_through(self._state.region(level, "level", sequence).records, sequence)
+
+    def keys(self, region: str) -> KeysReader:
+        """The keys of a Keys region, following this reader as it moves on."""
+        return KeysReader(self._state.keys(region, self.sequence), lambda: self.sequence)
 
     def outcome(self) -> RunOutcome | None:
         """How the latest run ended, or None while it is open."""

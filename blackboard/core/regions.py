@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal, TypeAlias
 from blackboard.core.arguments import Duration, check_duration, check_name
 from blackboard.core.schemas import schema_for
 
-RegionKind: TypeAlias = Literal["level", "premise"]
+RegionKind: TypeAlias = Literal["level", "premise", "keys"]
 
 
 @dataclass(frozen=True, init=False)
@@ -62,6 +62,12 @@ class Premise(Region):
     kind = "premise"
 
 
+class Keys(Region):
+    """Working memory, under keys that are made up at run time."""
+
+    kind = "keys"
+
+
 def recorded_region(
     kind: RegionKind,
     name: str,
@@ -74,6 +80,6 @@ def recorded_region(
     if kind == "level":
         region = Level(name, batch_window, unique_by=unique_by)
     else:
-        region = Premise(name, batch_window)
+        region = (Premise if kind == "premise" else Keys)(name, batch_window)
     vars(region)["json_schema"] = deepcopy(json_schema)
     return region

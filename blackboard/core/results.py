@@ -19,6 +19,17 @@ class Written(Struct, frozen=True, gc=False):
     repeated: bool = False
 
 
+class TakenValue(Struct, frozen=True):
+    """The value that a take removed. Truthy, whatever the value."""
+
+    value: Any
+    sequence: int
+
+    def decode(self, python_type: type[T]) -> T:
+        """The value as an instance of the type."""
+        return decode_as(self.value, python_type)
+
+
 class Conflict(Struct, frozen=True):
     """The value has moved on from the expected version. Falsy."""
 
@@ -33,6 +44,9 @@ class RejectionCause(StrEnum):
     NOT_PERMITTED = "not_permitted"
     RUN_CLOSED = "run_closed"
     STALE = "stale"
+    LOCKED = "locked"
+    CLAIMED = "claimed"
+    NO_VALUE = "no_value"
 
 
 class Rejected(Struct, frozen=True):
@@ -46,7 +60,8 @@ class Rejected(Struct, frozen=True):
 
 
 Refusal: TypeAlias = Conflict | Rejected
-CommitResult: TypeAlias = list[Written] | Refusal
+Landed: TypeAlias = Written | TakenValue
+CommitResult: TypeAlias = list[Landed] | Refusal
 
 
 class Contribution(Struct, frozen=True):
@@ -87,6 +102,31 @@ class PremiseState(Struct, frozen=True):
     def decode(self, python_type: type[T]) -> T:
         """The value as an instance of the type."""
         return decode_as(self.value, python_type)
+
+
+class KeyState(StrEnum):
+    UNLOCKED = "unlocked"
+    LOCKED = "locked"
+    TAKEN = "taken"
+
+
+class KeyEntry(Struct, frozen=True):
+    """A key that exists. A taken one has None as its value."""
+
+    state: KeyState
+    value: Any
+    version: int
+    writer: str | None
+    written_at: datetime
+
+    def decode(self, python_type: type[T]) -> T:
+        """The value as an instance of the type."""
+        return decode_as(self.value, python_type)
+
+
+def sole(result: CommitResult) -> Landed | Refusal:
+    """The answer to the one command of a group."""
+    return result[0] if isinstance(result, list) else result
 
 
 def explain_refusal(refusal: Refusal) -> str:

@@ -17,7 +17,7 @@ from blackboard.core.errors import (
     DuplicateRegionError,
     listing,
 )
-from blackboard.core.events import RuleName
+from blackboard.core.events import KeyOperation, RuleName
 from blackboard.core.reader import BoardReader
 from blackboard.core.regions import Region
 
@@ -35,7 +35,18 @@ class ProposedPremiseWrite(Struct, frozen=True):
     expected_version: int
 
 
-ProposedWrite: TypeAlias = ProposedContribution | ProposedPremiseWrite
+class ProposedKeyWrite(Struct, frozen=True):
+    """`value` is that of a put, the new element of a push, and otherwise None."""
+
+    writer: str
+    region: str
+    key: str
+    operation: KeyOperation
+    value: Any
+    expected_version: int | None
+
+
+ProposedWrite: TypeAlias = ProposedContribution | ProposedPremiseWrite | ProposedKeyWrite
 
 
 class Accept(Struct, frozen=True):

@@ -42,6 +42,7 @@ class Schema:
             ) from error
         # As the log will give it back, so that an unchanged schema compares equal.
         self.json_schema = msgspec.json.decode(msgspec.json.encode(self.json_schema))
+        self.is_list = lift_root(self.json_schema).get("type") == "array"
 
     def is_recorded_as(self, json_schema: dict[str, Any] | None) -> bool:
         """Whether this is the schema that the log has, wording aside."""
@@ -72,6 +73,15 @@ class Schema:
         except self._mismatch as error:
             return _explain(error)
         return None
+
+
+def lift_root(json_schema: dict[str, Any]) -> dict[str, Any]:
+    """The same schema, with a `$ref` at its root replaced by what it refers to."""
+    name = str(json_schema.get("$ref", "")).removeprefix("#/$defs/")
+    definition = json_schema.get("$defs", {}).get(name)
+    if definition is None:
+        return json_schema
+    return {**definition, **{key: value for key, value in json_schema.items() if key != "$ref"}}
 
 
 def _mentions_pydantic(part: Any, seen: list[Any]) -> bool:

@@ -3,21 +3,26 @@
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
-from msgspec import Raw, Struct
+from msgspec import Struct
 from msgspec.structs import replace
 
 from blackboard.core import events, outcomes
 from blackboard.core.errors import RegionKindError, UndeclaredRegionError, listing, suggestion
 from blackboard.core.events import Event
 from blackboard.core.histories import Record, RegionHistory, UniqueHistory
+from blackboard.core.key_histories import Claims, KeysHistory
 from blackboard.core.outcomes import RunLimits, RunOutcome
 from blackboard.core.regions import RegionKind
 
 BEGINNING = datetime.min.replace(tzinfo=UTC)
 
-_KIND_USES = {"level": "write and read_level", "premise": "set_premise and read_premise"}
+_KIND_USES = {
+    "level": "write and read_level",
+    "premise": "set_premise and read_premise",
+    "keys": "keys(region)",
+}
 
 
 class Run:
@@ -84,6 +89,7 @@ class BoardState:
         self.agents: dict[str, AgentState] = {}
         self.writes: list[Record] = []
         self.receipts: dict[tuple[str | None, str], dict[int, Record]] = {}
+        self.claims = Claims()
         # What changed since the agenda last looked, in either direction.
         self.stirred_regions: set[str] = set()
         self.stirred_agents: set[str] = set()
@@ -132,6 +138,9 @@ class BoardState:
             )
         return history
 
+    def keys(self, name: str, at: int | None = None) -> KeysHistory:
+        return cast(KeysHistory, self.region(name, "keys", at))
+
     def _run_opened(self, event: events.RunOpened) -> None:
         self.runs.append(Run(event, len(self.writes)))
         self._undo.append((event.sequence, self.runs.pop))
@@ -148,25 +157,25 @@ class BoardState:
             history.declarations.append(event)
             self._undo.append((event.sequence, history.declarations.pop))
         else:
-            self.regions[event.region] = (
-                UniqueHistory(event, event.unique_by) if event.unique_by else RegionHistory(event)
-            )
+            self.regions[event.region] = self._new_history(event)
             self._undo.append((event.sequence, partial(self.regions.pop, event.region)))
         # Default subscriptions and batch windows depend on the declarations.
         stir_all = partial(self.stirred_agents.update, self.agents)
         stir_all()
         self._undo.append((event.sequence, stir_all))
 
-    def _contributed(self, event: events.Contributed[Raw]) -> None:
-        self._record(event, bytes(event.content), None)
+    def _new_history(self, event: events.RegionDeclared) -> RegionHistory:
+        if event.kind == "keys":
+            return KeysHistory(event, self.claims)
+        return UniqueHistory(event, event.unique_by) if event.unique_by else RegionHistory(event)
 
-    def _premise_set(self, event: events.PremiseSet[Raw]) -> None:
-        self._record(event, bytes(event.value), event.version)
-
-    def _record(self, event: events.WriteEvent, content: bytes, version: int | None) -> None:
+    def _written(self, event: events.WriteEvent) -> None:
         history = self.regions[event.region]
         writer = self._writers.setdefault(event.writer, event.writer)
-        record = Record(event.sequence, event.at, history.name, writer, content, version)
+        if isinstance(event, events.Contributed):
+            record = Record(event.sequence, event.at, history.name, writer, bytes(event.content))
+        else:
+            record = history.record_of(event, writer)
         history.append(record)
         self.writes.append(record)
         self.stirred_regions.add(history.name)
@@ -253,8 +262,9 @@ class BoardState:
         events.RunClosed: _run_closed,
         events.RegionDeclared: _region_declared,
         events.AgentRegistered: _agent_registered,
-        events.Contributed: _contributed,
-        events.PremiseSet: _premise_set,
+        events.Contributed: _written,
+        events.PremiseSet: _written,
+        **dict.fromkeys(events.KeyEvent.__subclasses__(), _written),
         events.WriteRefused: _for_the_record,
         events.BoardForked: _for_the_record,
         events.TurnStarted: _turn_started,

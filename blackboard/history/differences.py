@@ -9,12 +9,13 @@ from msgspec import Struct
 
 from blackboard.core.errors import ArgumentTypeError
 from blackboard.core.histories import Record, between
+from blackboard.core.key_histories import KeyRecord
 from blackboard.core.outcomes import RunOutcome
 from blackboard.core.reader import BoardReader, state_of
 from blackboard.core.regions import Region
-from blackboard.core.results import Contribution, PremiseState
+from blackboard.core.results import Contribution, KeyEntry, PremiseState
 
-Side: TypeAlias = Contribution | PremiseState | None
+Side: TypeAlias = Contribution | PremiseState | KeyEntry | None
 
 
 class Difference(Struct, frozen=True):
@@ -23,6 +24,7 @@ class Difference(Struct, frozen=True):
     region: str
     before: Side
     after: Side
+    key: str | None = None
 
 
 class BoardDiff(Struct, frozen=True):
@@ -105,4 +107,16 @@ def _compare_premises(region: str, old: list[Record], new: list[Record]) -> Iter
         yield Difference(region, before, after)
 
 
-_COMPARISONS = {"level": _compare_levels, "premise": _compare_premises}
+def _compare_keys(region: str, old: list[Record], new: list[Record]) -> Iterator[Difference]:
+    latest = [
+        {record.key: record for record in records if isinstance(record, KeyRecord)}
+        for records in (old, new)
+    ]
+    for key in sorted(latest[0] | latest[1]):
+        before, after = (side[key].as_entry() if key in side else None for side in latest)
+        held = [entry and (entry.state, _canonical(entry.value)) for entry in (before, after)]
+        if held[0] != held[1]:
+            yield Difference(region, before, after, key)
+
+
+_COMPARISONS = {"level": _compare_levels, "premise": _compare_premises, "keys": _compare_keys}

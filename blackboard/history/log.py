@@ -10,6 +10,7 @@ from blackboard.core.errors import (
     BlackboardError,
     BoardDeletedError,
     DamagedLogError,
+    StoreUnavailableError,
     UnknownBoardError,
     describe,
     listing,
@@ -95,6 +96,9 @@ class LogCursor:
             )
         except BoardDeletedError:
             raise deleted(self.board_id) from None
+        except StoreUnavailableError as error:
+            error.may_have_landed = False
+            raise
 
     def step(self, commit: Commit, decode: Callable[[bytes], list[Event]]) -> list[Event]:
         events = unseal(self.board_id, commit, self.sequence, self.digest, decode)

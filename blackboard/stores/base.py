@@ -87,7 +87,7 @@ class Store(ABC):
 
     @abstractmethod
     async def publish(self, board_id: str, incarnation: int) -> bool:
-        """Point the id at a log that has a commit. False: it points to another."""
+        """Give a log that has a commit its one id. False: the id points to another."""
 
     @abstractmethod
     async def find(self, board_id: str) -> int | None:

@@ -24,7 +24,7 @@ class Outage:
         self._deadline = time.monotonic() + self._timeout
         self._pause = FIRST_PAUSE_SECONDS
 
-    async def pause(self, error: StoreUnavailableError, may_have_landed: bool = False) -> None:
+    async def pause(self, error: StoreUnavailableError, may_have_landed: bool) -> None:
         left = self._deadline - time.monotonic()
         if left <= 0:
             message = f"{error} (tried for {self._timeout:g} s)"
@@ -38,9 +38,11 @@ async def persist(
 ) -> T:
     """Call an operation that is safe to repeat until it answers."""
     outage = None
+    in_doubt = False
     while True:
         try:
             return await operation(*arguments)
         except StoreUnavailableError as error:
             outage = outage or Outage(store)
-            await outage.pause(error)
+            in_doubt = in_doubt or error.may_have_landed
+            await outage.pause(error, in_doubt)

@@ -174,7 +174,11 @@ class SqliteStore(Store):
         rows = await self._reader.query(_READ, (incarnation, from_sequence, through))
         if not rows:
             raise BoardDeletedError
-        return Page([Commit(*row) for row in rows], head)
+        commits = [
+            Commit(first, last, commit_id, digest, at_us, is_open == 1, due_us, events)
+            for first, last, commit_id, digest, at_us, is_open, due_us, events in rows
+        ]
+        return Page(commits, head)
 
     async def heads(self, incarnations: Collection[int]) -> dict[int, int]:
         rows = await self._reader.query(

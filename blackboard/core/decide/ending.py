@@ -54,18 +54,19 @@ def missing_judges(batch: Batch) -> list[str]:
 
 
 def idle_deadline(batch: Batch, quiet_since: datetime) -> datetime | None:
-    """When the run will have been idle long enough. Leases, retries and windows are activity."""
+    """When the run will have been idle long enough. What is pending counts as activity."""
     idle = batch.run.limits.idle
     if idle is None:
         return None
     pending = [debt.ready_at for debt in batch.agenda.debts().values() if not debt.gave_up]
+    pending.append(batch.state.claims.next_expiry() or quiet_since)
     return max(batch.state.last_at, quiet_since, *pending, *batch.agenda.leases.values()) + idle
 
 
 def settle(batch: Batch) -> None:
-    """End the run as Settled, if the termination predicate agrees."""
+    """End the run as Settled, if no claim is live and the termination predicate agrees."""
     predicate = batch.rules.termination_predicate
-    if batch.run.closed is not None:
+    if batch.run.closed is not None or batch.state.claims.next_expiry() is not None:
         return
     try:
         decision = (
@@ -92,9 +93,21 @@ def settle_if_drained(batch: Batch) -> bool:
 
 def attention_at(batch: Batch) -> datetime | None:
     """When the open run next needs a control task, even if nobody writes to it."""
-    moments = [batch.run.deadline, idle_deadline(batch, batch.now)]
+    moments = [
+        batch.run.deadline,
+        idle_deadline(batch, batch.now),
+        batch.state.claims.next_expiry(),
+    ]
     agents = batch.state.agents
     for name, debt in batch.agenda.debts().items():
         if not debt.gave_up and agents[name].declaration.delivery != "pull":
             moments.append(max(debt.ready_at, batch.now))
-    return min(filter(None, moments), default=None)
+    return earliest(*moments)
+
+
+def earliest(*moments: datetime | None) -> datetime | None:
+    first = None
+    for moment in moments:
+        if moment is not None and (first is None or moment < first):
+            first = moment
+    return first

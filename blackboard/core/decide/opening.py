@@ -10,7 +10,8 @@ from blackboard.core import events
 from blackboard.core.agenda import subscriptions_of
 from blackboard.core.agents import Agent, delivery_of
 from blackboard.core.batch import Batch
-from blackboard.core.commands import SetPremise, Step, prepare_group
+from blackboard.core.commands import KeyCommand, KeyStep, SetPremise, Step, prepare_group
+from blackboard.core.decide import keys
 from blackboard.core.decide.ending import judge_wall_clock, judge_writes
 from blackboard.core.errors import (
     ArgumentError,
@@ -28,8 +29,10 @@ from blackboard.core.regions import Level, Region
 from blackboard.core.rules import Rules, functions_of
 
 
-def opening_values(rules: Rules, premises: Mapping[str, object] | None) -> tuple[Step, ...]:
-    """The premises' first values, checked and encoded."""
+def opening_values(
+    rules: Rules, premises: Mapping[str, object] | None, key_commands: Iterable[KeyCommand]
+) -> tuple[Step, ...]:
+    """The first values of premises and keys, checked and encoded."""
     if not isinstance(premises, Mapping | None):
         raise ArgumentTypeError(f"premises must be a dict, not {type(premises).__name__}")
     given = premises or {}
@@ -42,7 +45,7 @@ def opening_values(rules: Rules, premises: Mapping[str, object] | None) -> tuple
     if missing := set(declared) - given.keys():
         raise PremiseError(f"premises must give an opening value to {listing(missing)}")
     commands = [SetPremise(name, given[name], 0) for name in declared]
-    return prepare_group(commands, "", None, None).steps
+    return prepare_group([*commands, *key_commands], "", None, None).steps
 
 
 def create(batch: Batch, limits: RunLimits, values: Iterable[Step]) -> None:
@@ -137,11 +140,15 @@ def _give_values(batch: Batch, values: Iterable[Step], declared_after: int) -> N
         if batch.state.regions[step.region].declarations[0].sequence <= declared_after:
             continue
         schema = batch.schemas.get(step.region)
-        if schema and (fault := schema.fault(step.content)):
+        if schema and step.content and (fault := schema.fault(step.content)):
+            place = f"{step.key!r} in " if isinstance(step, KeyStep) else ""
             raise ContentError(
-                f"the opening value of {step.region!r} does not fit its schema: {fault}"
+                f"the opening value of {place}{step.region!r} does not fit its schema: {fault}"
             )
-        batch.emit(events.PremiseSet(*batch.stamp(), step.region, None, 1, Raw(step.content)))
+        if isinstance(step, KeyStep):
+            batch.emit(keys.event_for(batch, step, None))
+        else:
+            batch.emit(events.PremiseSet(*batch.stamp(), step.region, None, 1, Raw(step.content)))
 
 
 def _reconcile(batch: Batch, region: Region) -> None:

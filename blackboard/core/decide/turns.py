@@ -24,7 +24,7 @@ from blackboard.core.state import AgentState, BoardState
 FIRST_BACKOFF = timedelta(milliseconds=100)
 LONGEST_BACKOFF = timedelta(seconds=30)
 
-_NO_FAILURE = (RejectionCause.STALE, RejectionCause.RUN_CLOSED)
+_CURSOR_MOVED = Rejected(RejectionCause.STALE, "the agent's cursor moved during the turn")
 
 
 class Turn(Struct, frozen=True):
@@ -83,7 +83,9 @@ def conclude(batch: Batch, turn: Turn, group: Group) -> CommitResult | Exception
 
 def failure_in(result: CommitResult) -> str | None:
     """Why `finish` counted the turn as failed, if it did."""
-    if isinstance(result, list) or (isinstance(result, Rejected) and result.cause in _NO_FAILURE):
+    if isinstance(result, list) or result == _CURSOR_MOVED:
+        return None
+    if isinstance(result, Rejected) and result.cause is RejectionCause.RUN_CLOSED:
         return None
     return _refused(result)
 
@@ -94,7 +96,7 @@ def finish(batch: Batch, turn: Turn, group: Group) -> CommitResult:
         return run_closed(batch)
     if _is_stale(batch, turn):
         release(batch, turn)
-        return Rejected(RejectionCause.STALE, "the agent's cursor moved during the turn")
+        return _CURSOR_MOVED
     head = batch.state.head
     result = admit(batch, group)
     if not isinstance(result, list):

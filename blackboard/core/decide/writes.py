@@ -4,32 +4,29 @@ from msgspec import Raw
 
 from blackboard.core import events
 from blackboard.core.batch import Batch
-from blackboard.core.commands import Group, Step
+from blackboard.core.commands import Group, KeyStep, Step
 from blackboard.core.content import decode_content
+from blackboard.core.decide import keys
+from blackboard.core.decide.admission import rule_refusal, schema_refusal, scope_refusal
 from blackboard.core.decide.ending import judge_writes
 from blackboard.core.errors import (
     IdempotencyKeyError,
-    MissingRulesError,
-    call_user,
-    listing,
-    loggable,
 )
 from blackboard.core.histories import Record, RegionHistory, UniqueHistory
+from blackboard.core.key_histories import KeysHistory
 from blackboard.core.results import (
     CommitResult,
     Conflict,
+    Landed,
     Refusal,
     Rejected,
     RejectionCause,
+    TakenValue,
     Written,
 )
 from blackboard.core.rules import (
-    Accept,
     ProposedContribution,
     ProposedPremiseWrite,
-    ProposedWrite,
-    Reject,
-    wrong_answer,
 )
 
 _LOGGED_CAUSES = (RejectionCause.ADMISSION, RejectionCause.NOT_PERMITTED)
@@ -61,10 +58,10 @@ def admit(batch: Batch, group: Group) -> CommitResult:
         if receipts is not None:
             return _repeat(batch, group, receipts)
     head = state.head
-    results: list[Written] = []
+    results: list[Landed] = []
     for step in group.steps:
         result = _admit_step(batch, group, step, len(results) if group.idempotency_key else 0)
-        if not isinstance(result, Written):
+        if not isinstance(result, (Written, TakenValue)):
             batch.truncate(head)
             if isinstance(result, Rejected) and result.cause in _LOGGED_CAUSES:
                 _log_refusal(batch, group, step, result)
@@ -78,19 +75,21 @@ def run_closed(batch: Batch) -> Rejected:
     return Rejected(RejectionCause.RUN_CLOSED, f"the run has ended as {outcome}")
 
 
-def _admit_step(batch: Batch, group: Group, step: Step, position: int) -> Written | Refusal:
+def _admit_step(batch: Batch, group: Group, step: Step, position: int) -> Landed | Refusal:
     state = batch.state
     history = state.region(step.region, step.kind)
     if batch.run.closed is not None:
         return run_closed(batch)
-    if group.writer in state.agents and (refusal := _scope_refusal(batch, group, step)) is not None:
+    if group.writer in state.agents and (refusal := scope_refusal(batch, group, step)) is not None:
         return refusal
-    if history.declarations[-1].schema is not None:
-        refusal = _schema_refusal(batch, step, history)
+    if history.declarations[-1].schema is not None and step.content:
+        refusal = schema_refusal(batch, step, history)
         if refusal is not None:
             return refusal
     if step.kind == "level":
         return _contribute(batch, group, step, position, history)
+    if isinstance(step, KeyStep):
+        return keys.admit(batch, group, step, position)
     return _set_premise(batch, group, step, position, history)
 
 
@@ -109,7 +108,7 @@ def _contribute(
             return Written(first.sequence, repeated=True)
     if batch.run.has_rule or batch.rules.admission_rule is not None:
         proposed = ProposedContribution(group.writer, step.region, decode_content(step.content))
-        if (refusal := _rule_refusal(batch, proposed)) is not None:
+        if (refusal := rule_refusal(batch, proposed)) is not None:
             return refusal
     sequence = batch.state.head + 1
     batch.emit(
@@ -136,7 +135,7 @@ def _set_premise(
     if batch.run.has_rule or batch.rules.admission_rule is not None:
         value = decode_content(step.content)
         proposed = ProposedPremiseWrite(group.writer, step.region, value, version)
-        if (refusal := _rule_refusal(batch, proposed)) is not None:
+        if (refusal := rule_refusal(batch, proposed)) is not None:
             return refusal
     batch.emit(
         events.PremiseSet(
@@ -153,46 +152,6 @@ def _set_premise(
     return Written(batch.state.head, version + 1)
 
 
-def _scope_refusal(batch: Batch, group: Group, step: Step) -> Rejected | None:
-    writable = batch.state.agents[group.writer].declaration.writes_to
-    if writable is None or step.region in writable:
-        return None
-    return Rejected(
-        RejectionCause.NOT_PERMITTED,
-        f"agent {group.writer!r} may not write to {step.region!r}; its writes_to is "
-        + listing(writable),
-    )
-
-
-def _schema_refusal(batch: Batch, step: Step, history: RegionHistory) -> Rejected | None:
-    schema = batch.schemas.get(step.region)
-    if schema is None or not schema.is_recorded_as(history.declarations[-1].schema):
-        raise MissingRulesError(
-            f"region {step.region!r} has a schema that this process lacks; pass the region, with "
-            "its current schema, in `regions` (on the command line, --rules)"
-        )
-    fault = call_user(schema.fault, step.content)
-    if fault is None:
-        return None
-    reason = f"the content does not fit the schema of {step.region!r}: {fault}"
-    return Rejected(RejectionCause.ADMISSION, loggable(reason))
-
-
-def _rule_refusal(batch: Batch, proposed: ProposedWrite) -> Rejected | None:
-    rule = batch.rules.admission_rule
-    if rule is None:
-        raise MissingRulesError(
-            f"the run on board {batch.board_id!r} has an admission rule that this process lacks; "
-            "pass it as `admission_rule` (on the command line, --rules)"
-        )
-    verdict = call_user(rule, proposed, batch.reader)
-    if isinstance(verdict, Accept):
-        return None
-    if isinstance(verdict, Reject):
-        return Rejected(RejectionCause.ADMISSION, loggable(str(verdict.reason)))
-    raise wrong_answer("admission_rule", verdict, "Accept() or Reject(reason)")
-
-
 def _log_refusal(batch: Batch, group: Group, step: Step, refusal: Rejected) -> None:
     batch.emit(
         events.WriteRefused(
@@ -201,15 +160,15 @@ def _log_refusal(batch: Batch, group: Group, step: Step, refusal: Rejected) -> N
     )
 
 
-def _repeat(batch: Batch, group: Group, receipts: dict[int, Record]) -> list[Written]:
+def _repeat(batch: Batch, group: Group, receipts: dict[int, Record]) -> list[Landed]:
     """The first answer again, for a group whose idempotency key is already in the log."""
     results = []
     for position, step in enumerate(group.steps):
         history = batch.state.region(step.region, step.kind)
-        record = receipts.get(position) or _answered_without_event(history, step)
-        if record is None or record.region != step.region:
+        result = _repeat_step(history, step, receipts.get(position))
+        if result is None:
             break
-        results.append(Written(record.sequence, record.version, repeated=True))
+        results.append(result)
     if len(results) < len(group.steps) or max(receipts) >= len(results):
         first = next(iter(receipts.values()))
         raise IdempotencyKeyError(
@@ -219,7 +178,10 @@ def _repeat(batch: Batch, group: Group, receipts: dict[int, Record]) -> list[Wri
     return results
 
 
-def _answered_without_event(history: RegionHistory, step: Step) -> Record | None:
-    if isinstance(history, UniqueHistory):
-        return history.first_with.get(history.identity(step.content))
-    return None
+def _repeat_step(history: RegionHistory, step: Step, record: Record | None) -> Landed | None:
+    """None: the step is not the one that left this receipt, or that needed none."""
+    if isinstance(step, KeyStep) and isinstance(history, KeysHistory):
+        return keys.repeat(history, step, record)
+    if record is None and isinstance(history, UniqueHistory):
+        record = history.first_with.get(history.identity(step.content))
+    return record.as_result(True) if record and record.region == step.region else None

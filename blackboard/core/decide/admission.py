@@ -1,0 +1,53 @@
+"""The checks that every kind of write passes: scope, schema and rule."""
+
+from blackboard.core.batch import Batch
+from blackboard.core.commands import Group, KeyStep, Step
+from blackboard.core.errors import MissingRulesError, call_user, listing, loggable
+from blackboard.core.histories import RegionHistory
+from blackboard.core.results import Rejected, RejectionCause
+from blackboard.core.rules import Accept, ProposedWrite, Reject, wrong_answer
+
+
+def scope_refusal(batch: Batch, group: Group, step: Step) -> Rejected | None:
+    declared = batch.state.agents[group.writer].declaration
+    takes = isinstance(step, KeyStep) and step.operation == "take"
+    if declared.writes_to is not None and step.region not in declared.writes_to:
+        denied = f"write to {step.region!r}; its writes_to is {listing(declared.writes_to)}"
+    elif takes and declared.reads_from is not None and step.region not in declared.reads_from:
+        denied = f"read, or take from, {step.region!r}; its reads_from is "
+        denied += listing(declared.reads_from)
+    else:
+        return None
+    return Rejected(RejectionCause.NOT_PERMITTED, f"agent {group.writer!r} may not {denied}")
+
+
+def schema_refusal(batch: Batch, step: Step, history: RegionHistory) -> Rejected | None:
+    schema = batch.schemas.get(step.region)
+    if schema is None or not schema.is_recorded_as(history.declarations[-1].schema):
+        raise MissingRulesError(
+            f"region {step.region!r} has a schema that this process lacks; pass the region, with "
+            "its current schema, in `regions` (on the command line, --rules)"
+        )
+    content = step.content
+    if isinstance(step, KeyStep) and step.operation == "push" and schema.is_list:
+        content = b"[%b]" % content
+    fault = call_user(schema.fault, content)
+    if fault is None:
+        return None
+    reason = f"the content does not fit the schema of {step.region!r}: {fault}"
+    return Rejected(RejectionCause.ADMISSION, loggable(reason))
+
+
+def rule_refusal(batch: Batch, proposed: ProposedWrite) -> Rejected | None:
+    rule = batch.rules.admission_rule
+    if rule is None:
+        raise MissingRulesError(
+            f"the run on board {batch.board_id!r} has an admission rule that this process lacks; "
+            "pass it as `admission_rule` (on the command line, --rules)"
+        )
+    verdict = call_user(rule, proposed, batch.reader)
+    if isinstance(verdict, Accept):
+        return None
+    if isinstance(verdict, Reject):
+        return Rejected(RejectionCause.ADMISSION, loggable(str(verdict.reason)))
+    raise wrong_answer("admission_rule", verdict, "Accept() or Reject(reason)")

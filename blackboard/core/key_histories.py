@@ -1,0 +1,180 @@
+"""The history of a Keys region: each record says what its key is like afterwards."""
+
+import heapq
+from datetime import datetime
+from typing import Any, cast
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from blackboard.core.content import decode_content
+from blackboard.core.events import KeyOperation, RegionDeclared
+from blackboard.core.histories import Record, RegionHistory, count_through
+from blackboard.core.results import BoardChange, KeyEntry, KeyState, Landed, TakenValue, Written
+
+
+class Held(Struct, frozen=True, gc=False):
+    """What a key holds. Its value is a slice of all that was ever put or pushed there.
+
+    So a push adds one element, however long the list.
+    """
+
+    parts: list[bytes]
+    state: KeyState | None = None
+    start: int = 0
+    stop: int = 0
+    starts_with_put: bool = False
+    changes: int = 0
+    writer: str | None = None
+    written_at: datetime | None = None
+
+    @property
+    def has_value(self) -> bool:
+        return self.state is KeyState.UNLOCKED or self.state is KeyState.LOCKED
+
+    @property
+    def version(self) -> int:
+        """0 while absent. The count goes on after a delete, so no version comes round twice."""
+        return 0 if self.state is None else self.changes
+
+    def value(self) -> Any:
+        values = decode_content(b"[%b]" % b",".join(self.parts[self.start : self.stop]))
+        if not self.starts_with_put:
+            return values
+        if len(values) == 1:
+            return values[0]
+        return values[0] + values[1:] if isinstance(values[0], list) else values
+
+
+class LiveClaim(Struct, frozen=True, gc=False):
+    token: int
+    holder: str | None
+    expires_at: datetime
+
+
+class KeyRecord(Record, gc=False, kw_only=True):
+    key: str
+    operation: KeyOperation
+    held: Held
+    claim: LiveClaim | None
+
+    def as_result(self, repeated: bool) -> Landed:
+        if self.operation == "take":
+            return TakenValue(self.held.value(), self.sequence)
+        return Written(self.sequence, self.version, repeated)
+
+    def as_change(self) -> BoardChange:
+        content = {"key": self.key, "operation": self.operation}
+        if self.content:
+            content["value"] = decode_content(self.content)
+        return BoardChange(self.sequence, self.region, content, self.writer, self.at)
+
+    def as_entry(self) -> KeyEntry | None:
+        held = self.held
+        if held.state is None:
+            return None
+        value = held.value() if held.has_value else None
+        return KeyEntry(held.state, value, held.version, held.writer, held.written_at or self.at)
+
+
+class Claims:
+    """The live claims of a whole board, by when they expire."""
+
+    def __init__(self) -> None:
+        self._live: dict[tuple[str, str], datetime] = {}
+        self._soonest_first: list[tuple[datetime, str, str]] = []
+
+    def update(self, region: str, key: str, claim: LiveClaim | None) -> None:
+        if claim is None:
+            self._live.pop((region, key), None)
+        elif self._live.get((region, key)) != claim.expires_at:
+            self._live[region, key] = claim.expires_at
+            heapq.heappush(self._soonest_first, (claim.expires_at, region, key))
+
+    def soonest(self) -> tuple[datetime, str, str] | None:
+        heap = self._soonest_first
+        while heap and self._live.get(heap[0][1:]) != heap[0][0]:
+            heapq.heappop(heap)
+        return heap[0] if heap else None
+
+    def next_expiry(self) -> datetime | None:
+        soonest = self._live and self.soonest()
+        return soonest[0] if soonest else None
+
+
+class KeysHistory(RegionHistory):
+    def __init__(self, declaration: RegionDeclared, claims: Claims) -> None:
+        super().__init__(declaration)
+        self.by_key: dict[str, list[KeyRecord]] = {}
+        self._claims = claims
+
+    def latest(self, key: str, at: int | None = None) -> KeyRecord | None:
+        records = self.by_key.get(key, ())
+        count = len(records) if at is None else count_through(records, at)
+        return records[count - 1] if count else None
+
+    def record_of(self, event: Any, writer: str | None) -> KeyRecord:
+        before = self.latest(event.key)
+        held, claim = (before.held, before.claim) if before else (Held([]), None)
+        operation: KeyOperation = event.operation
+        if operation == "claim":
+            claim = LiveClaim(event.sequence, writer, event.expires_at)
+        elif operation == "renew":
+            claim = claim and replace(claim, expires_at=event.expires_at)
+        elif operation in ("release", "expire"):
+            claim = None
+        else:
+            held = replace(
+                _after(held, operation),
+                changes=held.changes + 1,
+                writer=writer,
+                written_at=event.at,
+            )
+        return KeyRecord(
+            event.sequence,
+            event.at,
+            self.name,
+            writer,
+            bytes(event.value) if operation in ("put", "push") else b"",
+            held.version,
+            key=before.key if before else event.key,
+            operation=operation,
+            held=held,
+            claim=claim,
+        )
+
+    def append(self, record: Record) -> None:
+        super().append(record)
+        record = cast(KeyRecord, record)
+        self.by_key.setdefault(record.key, []).append(record)
+        if record.content:
+            record.held.parts.append(record.content)
+        self._claims.update(self.name, record.key, record.claim)
+
+    def pop(self) -> Record:
+        record = cast(KeyRecord, super().pop())
+        records = self.by_key[record.key]
+        records.pop()
+        if record.content:
+            record.held.parts.pop()
+        self._claims.update(self.name, record.key, records[-1].claim if records else None)
+        if not records:
+            del self.by_key[record.key]
+        return record
+
+
+_STATES_AFTER = {
+    "lock": KeyState.LOCKED,
+    "unlock": KeyState.UNLOCKED,
+    "take": KeyState.TAKEN,
+    "delete": None,
+}
+
+
+def _after(held: Held, operation: KeyOperation) -> Held:
+    if operation in _STATES_AFTER:
+        return replace(held, state=_STATES_AFTER[operation])
+    end = len(held.parts)
+    if operation == "push" and held.has_value:
+        return replace(held, stop=end + 1)
+    return Held(held.parts, KeyState.UNLOCKED, end, end + 1, operation == "put")

@@ -1,0 +1,120 @@
+"""A Keys region to and from a file."""
+
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO, TypeAlias
+
+from anyio.to_thread import run_sync
+
+from blackboard.core.agent_keys import AgentKeys
+from blackboard.core.agents import AgentBoard
+from blackboard.core.arguments import check_name
+from blackboard.core.commands import KeyCommand, Lock, MarkTaken, Put
+from blackboard.core.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    FileFormatError,
+    UndeclaredRegionError,
+    listing,
+)
+from blackboard.core.key_formats import Contents, KeysFormat, Parsed, parse_keys, unlocked
+from blackboard.core.key_reader import KeysReader
+from blackboard.core.limits import MEBIBYTE
+from blackboard.core.results import KeyState, Refusal
+from blackboard.core.rules import Rules
+from blackboard.core.textfiles import read_text
+from blackboard.history.files import File, reading, writing
+
+MAX_FILE_BYTES = 32 * MEBIBYTE
+
+
+@dataclass(frozen=True)
+class KeysFile:
+    """A file of opening values, for when its format should not be guessed."""
+
+    path: str | os.PathLike[str]
+    format: KeysFormat = "auto"
+
+
+OpeningKeys: TypeAlias = Mapping[str, Mapping[str, object] | str | os.PathLike[str] | KeysFile]
+
+
+async def dump_keys(keys: KeysReader | AgentKeys, destination: File) -> None:
+    """Write a region in Forester's current format. A path is replaced atomically."""
+    text = keys.dumps() if isinstance(keys, KeysReader) else await keys.dumps()
+    async with writing(destination) as write:
+        await write(text.encode())
+
+
+async def load_keys(
+    board: AgentBoard, region: str, source: File, *, format: KeysFormat = "auto"
+) -> list[str] | Refusal:
+    """Put a file's keys into a region as one atomic group. Returns them, or the refusal.
+
+    Keys that the file does not name stay as they are.
+    """
+    async with reading(source) as (stream, name):
+        parsed = await run_sync(_parse, stream, name, format)
+    _warn_of_guess(parsed, name, "format='current'")
+    result = await board.commit(list(_commands(region, parsed.contents)))
+    return list(parsed.contents) if isinstance(result, list) else result
+
+
+def opening_keys(rules: Rules, keys: OpeningKeys | None) -> list[KeyCommand]:
+    if not isinstance(keys, Mapping | None):
+        raise ArgumentTypeError(f"keys must be a dict by region, not {type(keys).__name__}")
+    declared = [region.name for region in rules.regions if region.kind == "keys"]
+    commands: list[KeyCommand] = []
+    for region, source in (keys or {}).items():
+        if region not in declared:
+            raise UndeclaredRegionError(
+                f"keys names {region!r}, but the declared Keys regions are {listing(declared)}"
+            )
+        commands += _commands(region, _opening_contents(region, source))
+    return commands
+
+
+def _opening_contents(region: str, source: object) -> Contents:
+    if isinstance(source, Mapping):
+        return unlocked(source)
+    if isinstance(source, str | os.PathLike):
+        source = KeysFile(source)
+    if not isinstance(source, KeysFile):
+        raise ArgumentTypeError(
+            f"keys[{region!r}] must be a dict or a path, not {type(source).__name__}"
+        )
+    name = os.fspath(source.path)
+    with Path(name).open("rb") as stream:
+        parsed = _parse(stream, name, source.format)
+    _warn_of_guess(parsed, name, "KeysFile(path, format='current')")
+    return parsed.contents
+
+
+def _parse(stream: BinaryIO, name: str, keys_format: KeysFormat) -> Parsed:
+    parsed = parse_keys(read_text(stream, name, max_bytes=MAX_FILE_BYTES), name, keys_format)
+    try:
+        for key in parsed.contents:
+            check_name(key, "a key")
+    except ArgumentError as error:
+        raise FileFormatError(f"{name}: {error}") from None
+    return parsed
+
+
+def _warn_of_guess(parsed: Parsed, name: str, option: str) -> None:
+    if parsed.guessed_tagged:
+        warnings.warn(
+            f"{name} was read in Forester's older, tagged format, as every value looks tagged. "
+            f"To keep the values as they are written, use {option} (on the command line, "
+            "--format current); the format 'tagged' silences this.",
+            stacklevel=3,
+        )
+
+
+def _commands(region: str, contents: Contents) -> Iterator[KeyCommand]:
+    for key, (state, value) in contents.items():
+        yield MarkTaken(region, key) if state is KeyState.TAKEN else Put(region, key, value)
+        if state is KeyState.LOCKED:
+            yield Lock(region, key)
