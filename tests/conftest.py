@@ -6,6 +6,7 @@ import pytest
 from blackboard import InMemoryStore, SqliteStore
 from blackboard.testing import ManualClock
 
+pytest.register_assert_rewrite("blackboard.testing.conformance_samples")
 pytest_plugins = [
     f"tests.servers.{path.stem}" for path in sorted(Path(__file__).parent.glob("servers/*.py"))
 ]

@@ -34,7 +34,6 @@ from blackboard.stores.outage import persist
 from blackboard.stores.postgres_dsn import parse_dsn
 from blackboard.stores.postgres_sql import CLOCK, SERVER, Statements
 from blackboard.stores.watcher import HeadCallback
-from blackboard.tasks import stop
 
 if TYPE_CHECKING:
     from blackboard.stores.postgres_hints import Hints
@@ -123,8 +122,12 @@ class PostgresStore(Store):
 
     async def disconnect(self) -> None:
         hints, self._hints = self._hints, None
-        while self._tasks:
-            await stop(self._tasks.pop())
+        tasks, self._tasks = self._tasks, []
+        await self._connections.finish_connecting()
+        for task in tasks:
+            task.cancel()
+        if tasks:
+            await asyncio.wait(tasks)
         if hints is not None:
             await hints.send_the_rest()
         await self._connections.close()

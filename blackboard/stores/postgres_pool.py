@@ -9,6 +9,7 @@ from typing import Any, TypeAlias, TypeVar
 import asyncpg
 
 from blackboard.core.errors import ArgumentTypeError, StoreError, StoreUnavailableError
+from blackboard.stores.outage import FIRST_PAUSE_SECONDS
 from blackboard.stores.postgres_dsn import Dsn
 
 T = TypeVar("T")
@@ -16,6 +17,7 @@ Pool: TypeAlias = "asyncpg.Pool[Any]"
 Connection: TypeAlias = "asyncpg.pool.PoolConnectionProxy[Any]"
 
 RELEASE_SECONDS = 1.0
+LAST_CONNECT_SECONDS = 0.5
 TRIES_AFTER_SERIALIZATION_FAILURE = 5
 _QUERIES_PER_CONNECTION = 10**9
 
@@ -62,6 +64,7 @@ class Connections:
         self._size = size
         self._pool: Pool | None = None
         self._releases: set[asyncio.Task[None]] = set()
+        self._acquiring = 0
 
     async def open(self, *, cache_statements: bool) -> None:
         await self.close()
@@ -87,6 +90,13 @@ class Connections:
             pool.terminate()
             # Sockets close on the loop's next pass.
             await asyncio.sleep(0)
+
+    async def finish_connecting(self) -> None:
+        """Wait briefly for connections on their way: asyncpg logs an error if one is cancelled."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(LAST_CONNECT_SECONDS):
+                while self._acquiring:
+                    await asyncio.sleep(FIRST_PAUSE_SECONDS)
 
     def can_spare_one(self) -> bool:
         """Whether a connection that is held can stay so without stopping everyone else."""
@@ -114,7 +124,11 @@ class Connections:
         connection = None
         try:
             async with asyncio.timeout(self.answer_seconds) as limit:
-                connection = await pool.acquire()
+                self._acquiring += 1
+                try:
+                    connection = await pool.acquire()
+                finally:
+                    self._acquiring -= 1
                 if seconds != self.answer_seconds:
                     limit.reschedule(None if seconds is None else loop.time() + seconds)
                 result = await _serialized(work, connection)

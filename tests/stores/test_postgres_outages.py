@@ -1,0 +1,162 @@
+import asyncio
+import logging
+import traceback
+from contextlib import suppress
+
+import asyncpg
+import pytest
+
+from blackboard import Level, StoreError, StoreUnavailableError, create_model
+from blackboard.stores import postgres, postgres_hints
+from blackboard.stores.postgres import PostgresStore
+from blackboard.testing.conformance_samples import commit_at, hear, new_log, read_all
+from tests.servers.postgres import LISTENERS, eventually
+
+
+class Cable:
+    """Stands between a store and the server, and can lose the answers."""
+
+    def __init__(self, port):
+        self.requests = []
+        self.silent = False
+        self.cut = set()
+        self.carrying = set()
+        self._port = port
+
+    async def carry(self, from_client, to_client):
+        task = asyncio.current_task()
+        self.carrying.add(task)
+        from_server, to_server = await asyncio.open_connection("127.0.0.1", self._port)
+
+        async def pump(source, sink):
+            with suppress(ConnectionError):
+                while data := await source.read(65536):
+                    if sink is to_server:
+                        self.requests.append(data)
+                    elif self.silent or task in self.cut:
+                        continue
+                    sink.write(data)
+            sink.close()
+
+        await asyncio.gather(pump(from_client, to_server), pump(from_server, to_client))
+        self.carrying.discard(task)
+
+
+@pytest.fixture
+async def cable(postgres_server, postgres_url):
+    cable = Cable(postgres_server.port)
+    async with await asyncio.start_server(cable.carry, "127.0.0.1", 0) as server:
+        port = server.sockets[0].getsockname()[1]
+        cable.url = postgres_url.replace(f":{postgres_server.port}/", f":{port}/")
+        yield cable
+        await eventually(lambda: not cable.carrying)
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(postgres, "LONGEST_ANSWER_SECONDS", 0.5)
+    monkeypatch.setattr("blackboard.stores.postgres_pool.RELEASE_SECONDS", 0.05)
+
+
+@pytest.fixture
+def no_hints(monkeypatch):
+    monkeypatch.setattr(postgres_hints.Hints, "tell", lambda *head: None)
+
+
+def everything_about(error):
+    chain = []
+    while error is not None:
+        chain += [repr(error), *traceback.format_exception(error)]
+        error = error.__cause__ or error.__context__
+    return "".join(chain)
+
+
+async def test_an_append_is_one_round_trip(cable, no_hints):
+    async with PostgresStore(cable.url) as store:
+        log = await new_log(store, commit_at(1))
+        cable.requests.clear()
+        assert await store.append(log, commit_at(2))
+        assert len(cable.requests) == 1
+
+
+async def test_a_silent_server_leaves_in_doubt_only_what_was_sent(cable, impatient, no_hints):
+    first, second = commit_at(1), commit_at(2)
+    async with PostgresStore(cable.url) as store:
+        log = await new_log(store, first)
+        cable.silent = True
+        with pytest.raises(StoreUnavailableError, match="did not answer") as sent:
+            await store.append(log, second)
+        with pytest.raises(StoreUnavailableError, match="did not answer") as unsent:
+            await store.append(log, commit_at(3))
+        assert (sent.value.may_have_landed, unsent.value.may_have_landed) == (True, False)
+        cable.silent = False
+        assert await read_all(store, log) == [first, second]
+
+
+async def test_a_listener_that_died_unnoticed_is_replaced(
+    cable, impatient, postgres_server, postgres_url, monkeypatch
+):
+    monkeypatch.setattr(postgres, "POLL_SECONDS", None)
+    monkeypatch.setattr(postgres_hints, "HEARTBEAT_SECONDS", 0.05)
+    async with PostgresStore(postgres_url) as writer, PostgresStore(cable.url) as reader:
+        log = await new_log(writer, commit_at(1))
+        heads = asyncio.Queue()
+        reader.watch(log, heads.put_nowait)
+        await hear(heads, 1)
+        assert postgres_server.sql(f"SELECT count(*) {LISTENERS}", postgres_url) == "1"
+        cable.cut = set(cable.carrying)
+        assert await writer.append(log, commit_at(2))
+        assert await hear(heads, 2) == [2]
+
+
+async def test_a_statement_that_the_server_rolled_back_is_not_in_doubt(postgres_url):
+    async with PostgresStore(f"{postgres_url}?lock_timeout=20") as store:
+        log = await new_log(store)
+        migration = await asyncpg.connect(postgres_url)
+        await migration.execute("BEGIN; LOCK blackboard_commits")
+        with pytest.raises(StoreUnavailableError, match="lock timeout") as caught:
+            await store.append(log, commit_at(1))
+        await migration.close()
+        assert caught.value.may_have_landed is False
+        assert await read_all(store, log) == []
+
+
+async def test_a_board_works_again_when_the_server_does(postgres_server, postgres_url, caplog):
+    caplog.set_level(logging.DEBUG)
+    store = PostgresStore(postgres_url, outage_timeout=0.2)
+    async with create_model(board_id="b", store=store, regions=[Level("notes")]) as model:
+        await model.control.write("notes", "before", writer="me")
+        await asyncio.to_thread(postgres_server.stop)
+        with pytest.raises(StoreUnavailableError, match=r"tried for 0\.2 s") as caught:
+            await model.control.write("notes", "during", writer="me")
+        assert caught.value.may_have_landed is False
+        await asyncio.to_thread(postgres_server.start)
+        await model.control.write("notes", "after", writer="me")
+        assert [note.content for note in model.reader.read_level("notes")] == ["before", "after"]
+    assert postgres_server.password not in everything_about(caught.value) + caplog.text
+
+
+@pytest.mark.parametrize("through", ["postgres_url", "pgbouncer_url"])
+def test_a_wrong_password_is_not_retried_or_shown(request, postgres_server, through):
+    wrong = postgres_server.password[::-1]
+    url = request.getfixturevalue(through).replace(postgres_server.password, wrong)
+    with pytest.raises(StoreError, match="password authentication failed") as caught:
+        asyncio.run(PostgresStore(url).__aenter__())
+    assert type(caught.value) is StoreError
+    assert wrong not in everything_about(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("ending", "cause"),
+    [
+        ("nowhere", "does not exist; create the database"),
+        ("postgres?sslmode=require", "rejected SSL"),
+        ("postgres?sslmode=sometimes", "sslmode"),
+        ("postgres?colour=red", 'unrecognized configuration parameter "colour"'),
+    ],
+)
+async def test_what_waiting_cannot_mend_is_said_at_once(postgres_server, ending, cause):
+    with pytest.raises(StoreError, match=cause) as caught:
+        await PostgresStore(postgres_server.url(ending)).__aenter__()
+    assert type(caught.value) is StoreError
+    assert postgres_server.password not in everything_about(caught.value)
