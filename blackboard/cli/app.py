@@ -3,23 +3,32 @@
 Every subcommand's module is loaded at start-up, so each imports what is heavy inside its function.
 """
 
+import sys
 from typing import Annotated
 
 import typer
 
+from blackboard.cli.boards import boards, delete
 from blackboard.cli.demo.command import demo
+from blackboard.cli.diff import diff
 from blackboard.cli.failures import reported_plainly
+from blackboard.cli.fork import fork
+from blackboard.cli.log import log
+from blackboard.cli.show import show
 from blackboard.cli.terminal import say
+from blackboard.cli.transfer import export, import_
+from blackboard.cli.verify import verify
+from blackboard.cli.why import why
 
 app = typer.Typer(
     add_completion=False,
-    no_args_is_help=True,
     # Rich's tracebacks can show locals, such as a database password, and its help is slow to load.
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(demo)
+for _command in demo, boards, log, show, diff, why, fork, export, import_, verify, delete:
+    app.command(_command.__name__.removesuffix("_"))(_command)
 
 
 def _show_version(wanted: bool) -> None:
@@ -43,4 +52,5 @@ def _options(
 def main() -> None:
     """Run the command given in `sys.argv`, and exit."""
     with reported_plainly():
-        app(prog_name="blackboard")
+        code = app(sys.argv[1:] or ["--help"], prog_name="blackboard", standalone_mode=False)
+    sys.exit(code or 0)

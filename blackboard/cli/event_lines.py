@@ -64,6 +64,8 @@ def _describe(event: events.Event) -> str:
             return f"{event.agent}, woken by any premise"
         case events.AgentRegistered():
             return f"{event.agent}, woken by {_names(event.subscribes_to or ()) or 'nothing'}"
+        case events.BoardForked():
+            return f"from {event.origin_board_id} at {event.origin_sequence}"
         case events.RunOpened():
             return _describe_limits(event)
         case events.RunClosed():

@@ -6,7 +6,10 @@ import sys
 import unicodedata
 from typing import Literal, TextIO
 
+import msgspec
 import typer
+
+from blackboard.history.exports import as_ascii
 
 Style = Literal["plain", "bold", "dim", "red", "green", "yellow", "cyan"]
 Part = str | tuple[str, Style]
@@ -21,6 +24,15 @@ _JOINERS = "\u200c\u200d"
 def say(*parts: Part, fit: bool = False) -> None:
     """Print one line of plain or styled parts. `fit` cuts it to the width of a terminal."""
     _write(sys.stdout, parts, fit)
+
+
+def say_json(value: object) -> None:
+    """Print a value as one line of JSON, in printable ASCII."""
+    print(as_ascii(msgspec.json.encode(value)).decode(), flush=True)
+
+
+def is_terminal(stream: TextIO | None) -> bool:
+    return stream is not None and stream.isatty()
 
 
 def complain(message: str) -> None:
@@ -40,6 +52,16 @@ def printable(text: str) -> str:
     )
 
 
+def showable(text: str, stream: TextIO) -> str:
+    """Printable text, with whatever the stream cannot encode spelled out too."""
+    encoding = stream.encoding or "utf-8"
+    return printable(text).encode(encoding, "backslashreplace").decode(encoding)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def shortened(text: str, characters: int) -> str:
     """Cut text that is too long, and show that it was cut."""
     return text if len(text) <= characters else text[: max(characters - 3, 0)] + "..."
@@ -48,7 +70,6 @@ def shortened(text: str, characters: int) -> str:
 def _write(stream: TextIO | None, parts: tuple[Part, ...], fit: bool) -> None:
     if stream is None:  # The process was started with it closed.
         return
-    encoding = stream.encoding or "utf-8"
     terminal = stream.isatty()
     colour = terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     room = shutil.get_terminal_size().columns if fit and terminal else sys.maxsize
@@ -56,9 +77,7 @@ def _write(stream: TextIO | None, parts: tuple[Part, ...], fit: bool) -> None:
     for part in parts:
         text = part if isinstance(part, str) else part[0]
         style: Style = "plain" if isinstance(part, str) else part[1]
-        text = shortened(
-            printable(text).encode(encoding, "backslashreplace").decode(encoding), room
-        )
+        text = shortened(showable(text, stream), room)
         line += _styled(text, style) if colour else text
         if (room := room - len(text)) <= 0:
             break

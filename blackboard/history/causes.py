@@ -67,7 +67,8 @@ class CauseIndex:
         premises = [
             history.records[version - 1].as_change()
             for history in self._state.regions.values()
-            if history.kind == "premise" and (version := count_through(history.records, sequence))
+            if history.kind == "premise"
+            and (version := count_through(history.records, sequence - 1))
         ]
         return Explanation(causes, premises)
 

@@ -1,6 +1,6 @@
 """Reading whole atomic groups out of one log, and writing them into a new one."""
 
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from blackboard.core.commands import group_too_large
@@ -10,35 +10,37 @@ from blackboard.core.limits import MAX_COMMIT_BYTES, MAX_INTEGER, MEBIBYTE
 from blackboard.history.boards import BoardInfo
 from blackboard.history.commits import new_commit_id, seal
 from blackboard.history.log import PAGE_BYTES, PAGE_EVENTS, LogCursor
-from blackboard.history.replay import Progress
+from blackboard.history.replay import Progress, require_events
+from blackboard.history.verifying import EventChecker
 from blackboard.history.writing import land
 
 
+def past_the_end(board_id: str, sequence: int, head: int) -> ArgumentError:
+    return ArgumentError(f"board {board_id!r} has no event {sequence}: its log ends at {head}")
+
+
 async def groups_through(
-    log: LogCursor,
-    bound: int,
-    progress: Progress | None,
-    decode: Callable[[bytes], list[Event]] = decode_raw_events,
+    log: LogCursor, bound: int, progress: Progress | None
 ) -> AsyncGenerator[list[Event], None]:
     """The events, a page at a time, to the end of the atomic group that holds `bound`."""
+    checker = EventChecker()
     async with aclosing(log.pages()) as pages:
         async for commits in pages:
             if log.head < bound < MAX_INTEGER:
-                raise ArgumentError(
-                    f"board {log.board_id!r} has no event {bound}: its log ends at {log.head}"
-                )
+                raise past_the_end(log.board_id, bound, log.head)
             page: list[Event] = []
             for commit in commits:
-                page += log.step(commit, decode)
+                page += checker.step(log, commit, decode_raw_events)
                 if log.sequence >= bound:
                     end = bound - page[0].sequence
-                    while end < len(page) - 1 and page[end].continues:
+                    while page[end].continues:
                         end += 1
                     yield page[: end + 1]
                     return
             yield page
             if progress is not None:
                 progress(log.sequence, max(log.sequence, min(log.head, bound)))
+    require_events(log)
 
 
 class Copier:

@@ -1,18 +1,26 @@
 """A board as JSON Lines: a header, one event a line, and a trailer with their count and digest."""
 
+import json
+import os
+import re
 from contextlib import aclosing
 from hashlib import sha256
+from pathlib import Path
 
 import msgspec
+from anyio.to_thread import run_sync
 from msgspec import Struct
 
+from blackboard.core.errors import ArgumentError
 from blackboard.history.copying import groups_through
 from blackboard.history.files import File, writing
 from blackboard.history.log import LogCursor
 from blackboard.history.replay import Progress, check_bound
 from blackboard.stores.base import FORMAT_VERSION, Store, opened
+from blackboard.stores.sqlite import SqliteStore
 
 _encode_lines = msgspec.json.Encoder().encode_lines
+_BEYOND_PRINTABLE_ASCII = re.compile("[^\x00-\x7e]+")
 
 
 class ExportHeader(Struct, tag=True):
@@ -23,7 +31,15 @@ class ExportHeader(Struct, tag=True):
 class ExportTrailer(Struct, tag=True):
     count: int
     sha256: str
-    """Of the event lines in UTF-8, each ended by one line feed."""
+    """Of the event lines, each ended by one line feed."""
+
+
+def as_ascii(data: bytes) -> bytes:
+    """The same JSON with `\\u` escapes, which no code page can garble and no terminal obeys."""
+    if data.isascii() and b"\x7f" not in data:
+        return data
+    text = data.decode(errors="surrogateescape")
+    return _BEYOND_PRINTABLE_ASCII.sub(lambda run: json.dumps(run[0])[1:-1], text).encode()
 
 
 async def export_board(
@@ -43,16 +59,25 @@ async def export_board(
     count = 0
     async with opened(store, create=False):
         log = await LogCursor.open(store, board_id)
+        _refuse_own_database(store, destination)
         async with (
             writing(destination) as write,
             aclosing(groups_through(log, bound, progress)) as pages,
         ):
             async for page in pages:
                 if not count:
-                    await write(_encode_lines([ExportHeader(FORMAT_VERSION, log.board_id)]))
-                lines = _encode_lines(page)
+                    header = ExportHeader(FORMAT_VERSION, log.board_id)
+                    await write(as_ascii(_encode_lines([header])))
+                lines = await run_sync(as_ascii, _encode_lines(page))
                 digest.update(lines)
                 count += len(page)
                 await write(lines)
             await write(_encode_lines([ExportTrailer(count, digest.hexdigest())]))
     return count
+
+
+def _refuse_own_database(store: Store, destination: File) -> None:
+    if isinstance(store, SqliteStore) and isinstance(destination, str | os.PathLike):
+        path = Path(destination)
+        if path.exists() and path.samefile(store.path):
+            raise ArgumentError(f"{path} is the database itself; export to another file")

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator
 from blackboard.core.arguments import check_integer
 from blackboard.core.events import Event, decode_public_events
 from blackboard.history.log import LogCursor
+from blackboard.history.replay import require_events
 from blackboard.stores.base import Store, opened
 
 
@@ -28,6 +29,7 @@ async def follow(
         unwatch = store.watch(log.incarnation, lambda head: news.set())
         try:
             await log.seek(from_sequence)
+            require_events(log)
             while True:
                 news.clear()
                 page = await log.next_page()

@@ -22,6 +22,9 @@ from blackboard.history.verifying import EventChecker
 from blackboard.history.writing import new_board
 from blackboard.stores.base import Store, check_format, opened
 
+# Escaping takes up to three characters for a byte of text.
+MAX_LINE_CHARACTERS = 3 * MAX_COMMIT_BYTES
+
 _decode_line = msgspec.json.Decoder(event_union(Any) | ExportHeader | ExportTrailer).decode
 
 
@@ -92,7 +95,7 @@ class _ExportReader:
         return FileFormatError(f"{self._name}, line {number or self._number or 1}: {problem}")
 
     def _filled_lines(self, stream: BinaryIO) -> Iterator[bytes]:
-        lines = read_lines(stream, self._name, max_line_characters=MAX_COMMIT_BYTES)
+        lines = read_lines(stream, self._name, max_line_characters=MAX_LINE_CHARACTERS)
         for number, line in enumerate(lines, start=1):
             if stripped := line.strip():
                 self._number = number
@@ -122,8 +125,8 @@ class _ExportReader:
             raise self.fault(f"the export should have {trailer.count:,} events, and has {count:,}")
         if trailer.sha256 != self._digest.hexdigest():
             raise self.fault(
-                "the events do not match this digest, so one was changed after the export "
-                "(or its non-ASCII text was re-encoded)"
+                "the events do not match this digest, so a line was edited or reformatted "
+                "after the export; import the file as it was written"
             )
         if self._last.continues:
             raise self.fault("the export ends inside an atomic group")

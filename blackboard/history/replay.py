@@ -6,9 +6,10 @@ from datetime import datetime
 from typing import TypeAlias
 
 from blackboard.core.arguments import check_instant, check_integer
+from blackboard.core.errors import DamagedLogError
 from blackboard.core.limits import MAX_INTEGER
 from blackboard.core.reader import BoardReader
-from blackboard.history.log import FoldedLog
+from blackboard.history.log import FoldedLog, LogCursor
 from blackboard.stores.base import Store, opened
 
 Progress: TypeAlias = Callable[[int, int], object]
@@ -39,6 +40,12 @@ def check_bound(to_sequence: int | None, minimum: int = 1) -> int:
     return check_integer(to_sequence, "to_sequence", minimum)
 
 
+def require_events(log: LogCursor) -> None:
+    """A board is named only after its first commit, so one with none has lost them."""
+    if not log.head:
+        raise DamagedLogError(log.board_id, 1, 1, "every commit is missing")
+
+
 async def fold_through(
     log: FoldedLog, bound: int, instant: datetime | None, progress: Progress | None
 ) -> BoardReader:
@@ -55,4 +62,5 @@ async def fold_through(
                     return reader.at(bound)
             if progress is not None:
                 progress(log.sequence, max(log.sequence, min(log.head, bound)))
+    require_events(log)
     return reader.at(bound)

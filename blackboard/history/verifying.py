@@ -1,17 +1,15 @@
 """Checking a log without holding it in memory."""
 
+from collections.abc import Callable
 from contextlib import aclosing
 
 from blackboard.core import events
 from blackboard.core.errors import BlackboardError, DamagedLogError, describe
 from blackboard.core.events import Event, decode_public_events
-from blackboard.core.regions import RegionKind
 from blackboard.core.state import BoardState
 from blackboard.history.log import LogCursor
-from blackboard.history.replay import Progress
-from blackboard.stores.base import Store, opened
-
-_KINDS: dict[type[Event], RegionKind] = {events.Contributed: "level", events.PremiseSet: "premise"}
+from blackboard.history.replay import Progress, require_events
+from blackboard.stores.base import Commit, Store, opened
 
 
 class EventChecker:
@@ -19,6 +17,18 @@ class EventChecker:
 
     def __init__(self) -> None:
         self._state = BoardState()
+
+    def step(
+        self, log: LogCursor, commit: Commit, decode: Callable[[bytes], list[Event]]
+    ) -> list[Event]:
+        """Move the cursor over a commit, and return its events if each can follow the last."""
+        found = log.step(commit, decode)
+        fault = next(filter(None, map(self.fault, found)), None)
+        if fault is None and found[-1].continues:
+            fault = "the commit ends inside an atomic group"
+        if fault is not None:
+            raise DamagedLogError(log.board_id, commit.first_sequence, commit.last_sequence, fault)
+        return found
 
     def fault(self, event: Event) -> str | None:
         state = self._state
@@ -30,7 +40,7 @@ class EventChecker:
             return "the log does not begin with RunOpened"
         try:
             if isinstance(event, events.WriteEvent):
-                state.region(event.region, _KINDS[type(event)])
+                state.region(event.region, event.kind)
                 state.head, state.last_at = event.sequence, event.at
             else:
                 state.apply(event)
@@ -39,6 +49,9 @@ class EventChecker:
                 for scope in event.subscribes_to, event.reads_from, event.writes_to:
                     for region in scope or ():
                         state.region(region)
+            elif isinstance(event, events.TurnStarted):
+                for region in event.regions:
+                    state.region(region)
         except (LookupError, BlackboardError) as error:
             return f"event {event.sequence} does not follow from those before ({describe(error)})"
         return None
@@ -55,11 +68,8 @@ async def verify(store: Store, board_id: str, *, progress: Progress | None = Non
         async with aclosing(log.pages()) as pages:
             async for commits in pages:
                 for commit in commits:
-                    for event in log.step(commit, decode_public_events):
-                        if fault := checker.fault(event):
-                            raise DamagedLogError(
-                                board_id, commit.first_sequence, commit.last_sequence, fault
-                            )
+                    checker.step(log, commit, decode_public_events)
                 if progress is not None:
                     progress(log.sequence, max(log.sequence, log.head))
+    require_events(log)
     return log.sequence

@@ -1,0 +1,69 @@
+"""How each kind of region is printed. A new kind needs an entry in `VIEWS` and a case in `held`."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from blackboard import BoardReader, Contribution, PremiseState, UnsetPremiseError
+from blackboard.cli.tables import Row, as_text
+from blackboard.cli.terminal import counted
+from blackboard.core.reader import state_of
+from blackboard.history.differences import Side
+
+OPENING_WRITER = "(opening)"
+
+
+class Listing(NamedTuple):
+    summary: str
+    headings: tuple[str, ...]
+    rows: list[Row]
+
+
+class View(NamedTuple):
+    listing: Callable[[BoardReader, str, int | None], Listing]
+    """For `show`, with at most so many rows."""
+    fields: Callable[[BoardReader, str], dict[str, Any]]
+    """For `show --json`."""
+
+
+def held(side: Side) -> Row:
+    """One side of a difference: where it is, who wrote it, and what it holds."""
+    match side:
+        case Contribution():
+            return str(side.sequence), side.writer, as_text(side.content)
+        case PremiseState():
+            return f"v{side.version}", side.writer or OPENING_WRITER, as_text(side.value)
+        case None:
+            return ()
+
+
+def _list_level(reader: BoardReader, name: str, most: int | None) -> Listing:
+    count = reader.count(name)
+    summary = counted(count, "contribution")
+    start = 0
+    if most is not None and count > most:
+        start = state_of(reader).regions[name].records[count - most].sequence
+        summary = f"the last {most} of {summary} (--all shows every one)"
+    items = reader.read_level(name, start)
+    rows: list[Row] = [(item.sequence, item.writer, as_text(item.content)) for item in items]
+    return Listing(summary, ("Sequence", "Writer", "Content"), rows)
+
+
+def _premise(reader: BoardReader, name: str) -> PremiseState | None:
+    try:
+        return reader.read_premise(name)
+    except UnsetPremiseError:
+        return None
+
+
+def _list_premise(reader: BoardReader, name: str, most: int | None) -> Listing:
+    state = _premise(reader, name)
+    if state is None:
+        return Listing("unset", (), [])
+    row = state.version, state.writer or OPENING_WRITER, as_text(state.value)
+    return Listing("", ("Version", "Writer", "Value"), [row])
+
+
+VIEWS: dict[str, View] = {
+    "level": View(_list_level, lambda reader, name: {"contributions": reader.read_level(name)}),
+    "premise": View(_list_premise, lambda reader, name: {"state": _premise(reader, name)}),
+}

@@ -1,0 +1,48 @@
+"""`blackboard show`."""
+
+import sys
+from typing import Annotated
+
+import anyio
+import typer
+
+from blackboard.cli.arguments import AsJson, BoardId, StoreUrl
+from blackboard.cli.region_kinds import VIEWS
+from blackboard.cli.snapshots import describe_point, point_fields, snapshot
+from blackboard.cli.tables import CELL_CHARACTERS, heading, show_table
+from blackboard.cli.terminal import is_terminal, say, say_json
+
+ROWS_ON_A_TERMINAL = 10
+
+
+def show(
+    store: StoreUrl,
+    board: BoardId,
+    at: Annotated[
+        int | None, typer.Option(metavar="N", min=0, help="As it stood at this sequence.")
+    ] = None,
+    everything: Annotated[
+        bool,
+        typer.Option(
+            "--all",
+            help=f"Cut nothing. A terminal otherwise gets {ROWS_ON_A_TERMINAL} rows a region.",
+        ),
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Print what a board holds."""
+    reader = anyio.run(snapshot, store, board, at)
+    if as_json:
+        regions = [
+            {"name": region.name, "kind": region.kind}
+            | VIEWS[region.kind].fields(reader, region.name)
+            for region in reader.read_regions()
+        ]
+        say_json(point_fields(board, reader) | {"regions": regions})
+        return
+    most = ROWS_ON_A_TERMINAL if is_terminal(sys.stdout) and not everything else None
+    say((describe_point(board, reader), "cyan"))
+    for region in reader.read_regions():
+        summary, headings, rows = VIEWS[region.kind].listing(reader, region.name, most)
+        heading(region.name, f"{region.kind}, {summary}" if summary else region.kind)
+        show_table(headings, rows, sys.maxsize if everything else CELL_CHARACTERS)

@@ -1,0 +1,96 @@
+"""`blackboard export` and `blackboard import`."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Annotated, BinaryIO
+
+import anyio
+import typer
+
+from blackboard import ArgumentError, BoardExistsError, export_board, import_board, open_store
+from blackboard.cli.arguments import AsJson, BoardId, StoreUrl
+from blackboard.cli.progress import progress_bar
+from blackboard.cli.terminal import counted, is_terminal, say, say_json
+
+STANDARD_STREAM = "-"
+
+
+def export(
+    store: StoreUrl,
+    board: BoardId,
+    output: Annotated[
+        str,
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="Write here, not to standard output.",
+            show_default=False,
+        ),
+    ] = STANDARD_STREAM,
+    end: Annotated[
+        int | None,
+        typer.Option(
+            "--to",
+            metavar="N",
+            min=1,
+            help="Stop after the atomic group that holds this event, as before damage.",
+        ),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a board as JSON Lines."""
+    to_file = output != STANDARD_STREAM
+    if not to_file and sys.stdout is None:
+        raise ArgumentError("standard output is closed; name a file with -o")
+    destination = output if to_file else sys.stdout.buffer
+    with progress_bar(f"Exporting {board}", wanted=to_file or not sys.stdout.isatty()) as report:
+        write = partial(export_board, progress=report)
+        count = anyio.run(write, open_store(store), board, destination, end)
+    if to_file and as_json:
+        say_json({"board_id": board, "events": count})
+    elif to_file:
+        say(f"Exported {counted(count, 'event')} of {board} to {output}.")
+
+
+def import_(
+    store: StoreUrl,
+    file: Annotated[
+        str, typer.Argument(metavar="FILE", help="An export, or - for standard input.")
+    ],
+    board: Annotated[
+        str | None, typer.Option("--as", metavar="BOARD", help="Give the board another id.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Make a board from an export, whole or not at all."""
+    with _opened(file) as (stream, size), progress_bar("Importing") as report:
+
+        def estimate(done: int) -> None:
+            report(done, done * size // stream.tell() if size else None)
+
+        try:
+            read = partial(import_board, progress=estimate)
+            made = anyio.run(read, open_store(store), stream, board)
+        except BoardExistsError as error:
+            raise BoardExistsError(f"{error} with --as") from None
+    if as_json:
+        say_json(made)
+    else:
+        say(f"Imported {counted(made.sequence, 'event')} as {made.board_id}.")
+
+
+@contextmanager
+def _opened(file: str) -> Iterator[tuple[BinaryIO, int]]:
+    """The stream and its size, or 0 if that is unknown."""
+    if file != STANDARD_STREAM:
+        with Path(file).open("rb") as stream:
+            yield stream, os.fstat(stream.fileno()).st_size if stream.seekable() else 0
+    elif sys.stdin is None or is_terminal(sys.stdin):
+        raise ArgumentError("nothing is piped to standard input; pipe an export in, or name a file")
+    else:
+        yield sys.stdin.buffer, 0
