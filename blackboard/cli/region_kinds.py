@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from blackboard import BoardReader, Contribution, PremiseState, UnsetPremiseError
+from blackboard import BoardReader, Contribution, KeyEntry, PremiseState, UnsetPremiseError
 from blackboard.cli.tables import Row, as_text
 from blackboard.cli.terminal import counted
 from blackboard.core.reader import state_of
@@ -32,6 +32,8 @@ def held(side: Side) -> Row:
             return str(side.sequence), side.writer, as_text(side.content)
         case PremiseState():
             return f"v{side.version}", side.writer or OPENING_WRITER, as_text(side.value)
+        case KeyEntry():
+            return f"v{side.version} {side.state}", side.writer or "", as_text(side.value)
         case None:
             return ()
 
