@@ -6,7 +6,7 @@ from blackboard.control.host import Host
 from blackboard.control.model import Control, Model
 from blackboard.control.opening import attach_model, create_model
 from blackboard.core.agent_keys import AgentKeys
-from blackboard.core.agents import Agent, AgentBoard, Notification
+from blackboard.core.agents import Agent, AgentBoard, Notification, Scopes
 from blackboard.core.commands import (
     Claim,
     Command,
@@ -23,6 +23,7 @@ from blackboard.core.commands import (
     Write,
 )
 from blackboard.core.errors import (
+    AccessDeniedError,
     AgentFailedError,
     ArgumentError,
     ArgumentTypeError,
@@ -107,6 +108,7 @@ from blackboard.stores.urls import open_store
 __all__ = [
     "Aborted",
     "Accept",
+    "AccessDeniedError",
     "AdmissionRule",
     "Agent",
     "AgentBoard",
@@ -178,6 +180,7 @@ __all__ = [
     "RunLimits",
     "RunOutcome",
     "SchemaVersionError",
+    "Scopes",
     "SetPremise",
     "Settled",
     "SqliteStore",

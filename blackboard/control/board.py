@@ -1,12 +1,12 @@
 """The AgentBoard of an agent that runs in the board's own process."""
 
 import asyncio
-from collections.abc import Iterable
-from datetime import timedelta
+from collections.abc import Collection, Iterable
+from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, cast
 
 from blackboard.core.agent_keys import AgentKeys, may_yet_be_taken
-from blackboard.core.agents import Notification
+from blackboard.core.agents import Notification, Scopes, check_notification, check_notification_id
 from blackboard.core.arguments import Duration, check_integer, check_timeout
 from blackboard.core.commands import (
     Command,
@@ -20,14 +20,14 @@ from blackboard.core.commands import (
 from blackboard.core.decide import turns, writes
 from blackboard.core.decide.keys import can_take
 from blackboard.core.errors import (
-    ArgumentTypeError,
     InsideTurnError,
     ReadNotPermittedError,
     listing,
 )
+from blackboard.core.histories import Record, between
 from blackboard.core.key_reader import KeysReader
 from blackboard.core.reader import as_changes, check_bounds, records_in
-from blackboard.core.regions import Region
+from blackboard.core.regions import Region, RegionKind
 from blackboard.core.results import (
     BoardChange,
     CommitResult,
@@ -69,6 +69,16 @@ class LocalBoard:
             return regions
         return [region for region in regions if region.name in readable + writable]
 
+    async def scopes(self) -> Scopes:
+        await self._before_reading()
+        regions = frozenset(region.name for region in self._task.reader.read_regions())
+        return Scopes(*(regions if scope is None else frozenset(scope) for scope in self._scopes()))
+
+    @property
+    def readable(self) -> tuple[str, ...] | None:
+        """The agent's read scope, or None if it has none."""
+        return self._scopes()[0]
+
     async def read_level(
         self,
         level: str,
@@ -78,35 +88,44 @@ class LocalBoard:
         to_sequence: int | None = None,
     ) -> list[Contribution]:
         await self._before_reading()
-        self._require_readable(level)
-        return self._task.reader.read_level(level, from_sequence, limit, to_sequence=to_sequence)
+        records = self.records([level], "level", from_sequence, limit, to_sequence)
+        return [record.as_contribution() for record in records]
 
     async def read_premise(self, premise: str) -> PremiseState:
         await self._before_reading()
-        self._require_readable(premise)
+        self.require_readable(premise)
         return self._task.reader.read_premise(premise)
 
     async def read_board(
         self, from_sequence: int = 0, limit: int | None = None, *, to_sequence: int | None = None
     ) -> list[BoardChange]:
         await self._before_reading()
-        reader = self._task.reader
-        readable, _ = self._scopes()
-        if readable is None:
-            return reader.read_board(from_sequence, limit, to_sequence=to_sequence)
-        bounds = check_bounds(reader, from_sequence, limit, to_sequence)
-        return as_changes(records_in(self._task.log.state, readable, *bounds))
+        return as_changes(self.records(None, None, from_sequence, limit, to_sequence))
 
     async def changes(self, note: Notification) -> list[BoardChange]:
-        if not isinstance(note, Notification):
-            raise ArgumentTypeError(f"changes takes a Notification, not {type(note).__name__}")
+        check_notification(note)
         self._task.require_alive()
+        records = self.records(note.regions, None, note.from_sequence, None, note.to_sequence)
+        return [record.as_change() for record in records if record.writer != note.agent]
+
+    def records(
+        self,
+        regions: Collection[str] | None,
+        kind: RegionKind | None,
+        from_sequence: int,
+        limit: int | None,
+        to_sequence: int | None,
+    ) -> list[Record]:
+        """The committed writes to these regions, or to all that the agent may read."""
         state = self._task.log.state
-        for region in note.regions:
-            self._require_readable(region)
-        last = min(note.to_sequence, state.committed)
-        records = records_in(state, note.regions, note.from_sequence, last)
-        return as_changes([record for record in records if record.writer != note.agent])
+        for region in regions or ():
+            self.require_readable(region, kind)
+        if regions is None:
+            regions = self.readable
+        bounds = check_bounds(self._task.reader, from_sequence, limit, to_sequence)
+        if regions is None:
+            return between(state.writes, *bounds)
+        return records_in(state, regions, *bounds)
 
     async def write(
         self, level: str, content: object, *, idempotency_key: str | None = None
@@ -154,8 +173,16 @@ class LocalBoard:
     async def take_key(
         self, take: Take, wait: timedelta, idempotency_key: str | None
     ) -> CommitResult:
+        task = self._task
+        deadline = task.alarm.now(task.batch.now) + wait
+        result = await self.commit([take], idempotency_key=idempotency_key)
+        while wait and may_yet_be_taken(result) and await self.until_takeable(take, deadline):
+            result = await self.commit([take], idempotency_key=idempotency_key)
+        return result
+
+    async def until_takeable(self, take: Take, deadline: datetime) -> bool:
+        """Wait until the take is worth trying. False: the deadline came first."""
         task, batch = self._task, self._task.batch
-        deadline = task.alarm.now(batch.now) + wait
 
         def worth_trying() -> bool | None:
             if batch.run.closed is not None or can_take(batch.state, take):
@@ -163,20 +190,13 @@ class LocalBoard:
             task.alarm.ring_by(deadline)
             return False if batch.now >= deadline else None
 
-        while True:
-            result = await self.commit([take], idempotency_key=idempotency_key)
-            left = (deadline - task.alarm.now(batch.now)).total_seconds()
-            if not may_yet_be_taken(result) or left <= 0:
-                return result
-            if not await task.until(worth_trying, left):
-                deadline = batch.now
+        left = (deadline - task.alarm.now(batch.now)).total_seconds()
+        return left > 0 and bool(await task.until(worth_trying, left))
 
     async def ack(self, notification_id: int) -> None:
         if self._turn is not None:
             raise ack_inside_turn(self.agent)
-        if isinstance(notification_id, Notification):
-            raise ArgumentTypeError("ack takes an id: write ack(note.notification_id)")
-        arguments = self.agent, check_integer(notification_id, "notification_id")
+        arguments = self.agent, check_notification_id(notification_id)
         await self._task.submit(turns.acknowledge, arguments)
 
     async def next_notification(
@@ -212,7 +232,7 @@ class LocalBoard:
 
     async def _readable_keys(self, region: str) -> KeysReader:
         await self._before_reading()
-        self._require_readable(region)
+        self.require_readable(region)
         return self._task.reader.keys(region)
 
     def _scopes(self) -> tuple[tuple[str, ...] | None, tuple[str, ...] | None]:
@@ -221,9 +241,10 @@ class LocalBoard:
             return None, None
         return agent.declaration.reads_from, agent.declaration.writes_to
 
-    def _require_readable(self, region: str) -> None:
-        readable, _ = self._scopes()
-        self._task.log.state.region(region)
+    def require_readable(self, region: str, kind: RegionKind | None = None) -> None:
+        readable = self.readable
+        state = self._task.log.state
+        state.region(region, kind, state.committed)
         if readable is not None and region not in readable:
             raise ReadNotPermittedError(
                 f"agent {self.agent!r} may not read {region!r}; its reads_from is "

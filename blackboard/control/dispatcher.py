@@ -71,7 +71,11 @@ class Dispatcher:
     @property
     def held_until(self) -> datetime | None:
         """The last moment for which a delivery is planned or under way."""
-        under_way = any(not attempt.abandoned for attempt in self.attempts.running.values())
+        # An address that does not answer is tried for as long as the run lasts, not the reverse.
+        under_way = any(
+            not attempt.abandoned and attempt.agent.address is None
+            for attempt in self.attempts.running.values()
+        )
         now = self._batch.now if self._starting or under_way else None
         return max(self._waiting.values(), default=now)
 

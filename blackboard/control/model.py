@@ -197,3 +197,7 @@ class Model:
     board_id: str
     reader: BoardReader
     control: Control
+
+
+def task_of(model: Model) -> "ControlTask":
+    return model.control._task

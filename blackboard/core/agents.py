@@ -43,6 +43,13 @@ class Notification(Struct, frozen=True):
     previous_error: str | None = None
 
 
+class Scopes(Struct, frozen=True):
+    """The regions that an agent may read, and those it may write, as declared now."""
+
+    readable: frozenset[str]
+    writable: frozenset[str]
+
+
 class AgentBoard(Protocol):
     """The board as one agent sees it, in the board's process or over HTTP."""
 
@@ -54,6 +61,9 @@ class AgentBoard(Protocol):
 
     async def read_regions(self) -> list[Region]:
         """The regions that this agent may read or write."""
+
+    async def scopes(self) -> Scopes:
+        """Which regions this agent may read, and which it may write."""
 
     async def read_level(
         self,
@@ -184,3 +194,14 @@ def delivery_of(agent: Agent) -> Delivery:
     if agent.notify is not None:
         return "notify"
     return "pull" if agent.address is None else "address"
+
+
+def check_notification(note: object) -> None:
+    if not isinstance(note, Notification):
+        raise ArgumentTypeError(f"changes takes a Notification, not {type(note).__name__}")
+
+
+def check_notification_id(notification_id: object) -> int:
+    if isinstance(notification_id, Notification):
+        raise ArgumentTypeError("ack takes an id: write ack(note.notification_id)")
+    return check_integer(notification_id, "notification_id")

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from blackboard.core.arguments import Duration, check_duration, check_integer, check_name
 from blackboard.core.content import encode_content
-from blackboard.core.errors import ArgumentTypeError, ContentError
+from blackboard.core.errors import ArgumentTypeError, ContentError, ContentTooLargeError
 from blackboard.core.limits import MAX_GROUP_BYTES, MAX_GROUP_COMMANDS, MEBIBYTE
 from blackboard.core.regions import RegionKind
 
@@ -259,4 +259,4 @@ def check_idempotency_key(key: str | None) -> str | None:
 
 
 def group_too_large(limit: str) -> ContentError:
-    return ContentError(f"an atomic group is larger than the limit of {limit}; split it")
+    return ContentTooLargeError(f"an atomic group is larger than the limit of {limit}; split it")

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from blackboard.core.errors import ContentError
+from blackboard.core.errors import ContentError, ContentTooLargeError
 from blackboard.core.limits import MAX_CONTENT_BYTES, MAX_CONTENT_DEPTH, MEBIBYTE
 
 decode_content = msgspec.json.Decoder().decode
@@ -89,7 +89,7 @@ def _spend(container: Any, depth_left: int, bytes_left: int) -> int:
 
 
 def _too_large() -> ContentError:
-    return ContentError(
+    return ContentTooLargeError(
         f"content is larger than the limit of {MAX_CONTENT_BYTES // MEBIBYTE} MiB as JSON; "
         "split it, or store it elsewhere and write a reference"
     )

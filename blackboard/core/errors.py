@@ -27,6 +27,10 @@ class ContentError(BlackboardError, TypeError):
     """Content is not JSON, would change on the way to JSON, or is past a limit."""
 
 
+class ContentTooLargeError(ContentError):
+    """A value or an atomic group is past its size limit."""
+
+
 class UndeclaredRegionError(BlackboardError):
     """No region has that name."""
 
@@ -61,6 +65,10 @@ class UnknownNotificationError(BlackboardError):
 
 class ReadNotPermittedError(BlackboardError):
     """The region is outside the agent's `reads_from`."""
+
+
+class AccessDeniedError(BlackboardError):
+    """A remote caller's credential, or what was declared for it, does not allow the request."""
 
 
 class InsideTurnError(BlackboardError):

@@ -71,7 +71,10 @@ class RegionDeclared(Event, frozen=True):
 
 
 class AgentRegistered(Event, frozen=True):
-    """An agent joined, or its declaration changed. A scope of None is the default."""
+    """An agent joined, or its declaration changed. A scope of None is the default.
+
+    `joined`: the agent itself asked for this, within what the application declared for it.
+    """
 
     agent: str
     delivery: Delivery
@@ -82,6 +85,7 @@ class AgentRegistered(Event, frozen=True):
     skip_failed: bool = False
     timeout: float | None = None
     lease: float = 10.0
+    joined: bool = False
 
 
 class _Traced(Event, frozen=True, kw_only=True):

@@ -87,6 +87,8 @@ class BoardState:
         self.runs: list[Run] = []
         self.regions: dict[str, RegionHistory] = {}
         self.agents: dict[str, AgentState] = {}
+        self.grants: dict[str, events.AgentRegistered | None] = {}
+        """What the application last declared for each agent, whatever the agent asked since."""
         self.writes: list[Record] = []
         self.receipts: dict[tuple[str | None, str], dict[int, Record]] = {}
         self.claims = Claims()
@@ -204,6 +206,10 @@ class BoardState:
         known = self.agents.get(event.agent)
         agent = replace(known, declaration=event, failure=None) if known else AgentState(event)
         self._set_agent(event, event.agent, agent)
+        if not event.joined:
+            undo = partial(self.grants.__setitem__, event.agent, self.grants.get(event.agent))
+            self._undo.append((event.sequence, undo))
+            self.grants[event.agent] = event
 
     def _turn_started(self, event: events.TurnStarted) -> None:
         agent = self.agents[event.agent]

@@ -86,6 +86,8 @@ class LogCursor:
         holding = await self._read(max(min(sequence, self.head), 1), 1, 1)
         if holding.commits and (previous := holding.commits[0].first_sequence - 1):
             before = (await self._read(previous, 1, 1)).commits[0]
+            if before.last_sequence != previous:
+                raise DamagedLogError(self.board_id, previous, previous, "its commit is missing")
             self.sequence, self.digest = previous, before.digest
 
     async def _read(self, from_sequence: int, max_events: int, max_bytes: int) -> Page:

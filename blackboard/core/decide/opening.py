@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
+from typing import Any
 
 from msgspec import Raw
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from blackboard.core.commands import KeyCommand, KeyStep, SetPremise, Step, prep
 from blackboard.core.decide import keys
 from blackboard.core.decide.ending import judge_wall_clock, judge_writes
 from blackboard.core.errors import (
+    AccessDeniedError,
     ArgumentError,
     ArgumentTypeError,
     ContentError,
@@ -27,6 +29,16 @@ from blackboard.core.errors import (
 from blackboard.core.outcomes import RunLimits
 from blackboard.core.regions import Level, Region
 from blackboard.core.rules import Rules, functions_of
+
+_OPTIONS = (
+    "subscribes_to",
+    "writes_to",
+    "reads_from",
+    "retries",
+    "skip_failed",
+    "timeout",
+    "lease",
+)
 
 
 def opening_values(
@@ -91,6 +103,36 @@ def declare(batch: Batch, region: Region) -> None:
 
 
 def register(batch: Batch, agent: Agent) -> None:
+    event = _registration(batch, agent)
+    granted = batch.state.grants.get(agent.name)
+    if granted is None or not _says_the_same(granted, event):
+        batch.emit(event)
+
+
+def join(batch: Batch, name: str, wishes: Mapping[str, Any]) -> None:
+    """Register an agent at its own request. What it leaves out stays, and no scope grows."""
+    known = batch.state.agents.get(name)
+    current = known.declaration if known else events.AgentRegistered(*batch.stamp(), name, "pull")
+    options = {option: getattr(current, option) for option in _OPTIONS} | dict(wishes)
+    for scope in ("writes_to", "reads_from", "subscribes_to"):
+        allowed = current.writes_to if scope == "writes_to" else current.reads_from
+        if allowed is not None and (beyond := set(options[scope] or ()) - set(allowed)):
+            raise AccessDeniedError(
+                f"agent {name!r} cannot add {listing(beyond)} to its own {scope}; "
+                "only the application can widen a scope"
+            )
+    event = _registration(batch, Agent(name, **options))
+    event = replace(event, delivery=current.delivery, joined=current.joined)
+    if known is not None and _says_the_same(current, event):
+        return
+    if current.delivery != "pull":
+        raise AccessDeniedError(
+            f"agent {name!r} is delivered to by the application, which alone can change it"
+        )
+    batch.emit(replace(event, joined=True))
+
+
+def _registration(batch: Batch, agent: Agent) -> events.AgentRegistered:
     _require_open(batch, f"register {agent.name!r}")
     state = batch.state
     for scope in ("subscribes_to", "writes_to", "reads_from"):
@@ -116,9 +158,7 @@ def register(batch: Batch, agent: Agent) -> None:
             f"nothing could ever wake agent {agent.name!r}: it subscribes to no region. By default "
             "an agent hears only of premises; name a level in subscribes_to"
         )
-    known = state.agents.get(agent.name)
-    if known is None or not _says_the_same(known.declaration, event):
-        batch.emit(event)
+    return event
 
 
 def _open_run(batch: Batch, limits: RunLimits) -> None:

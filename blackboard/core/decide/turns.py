@@ -57,6 +57,15 @@ def start(batch: Batch, name: str) -> Turn:
     return Turn(batch.state.head, note)
 
 
+def start_if_ready(batch: Batch, name: str) -> Turn | None:
+    """Lease an agent that asks for a turn, if it is owed one now."""
+    known_agent(batch.state, name)
+    debt = batch.agenda.debts().get(name)
+    if batch.run.closed is not None or debt is None or debt.gave_up or debt.ready_at > batch.now:
+        return None
+    return start(batch, name)
+
+
 def renew(batch: Batch, turn: Turn) -> bool:
     """Extend the lease, if the turn still has it."""
     if turn.sequence is None or not _holds_lease(batch, turn):
@@ -167,4 +176,4 @@ def _is_stale(batch: Batch, turn: Turn) -> bool:
     cursor = batch.state.agents[turn.note.agent].cursor
     if turn.sequence is None:
         return cursor >= turn.note.to_sequence
-    return cursor != turn.note.from_sequence - 1
+    return cursor != turn.note.from_sequence - 1 or turn.sequence < batch.run.opened.sequence

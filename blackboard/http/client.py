@@ -1,0 +1,148 @@
+"""A board served elsewhere, as one agent's AgentBoard."""
+
+from collections.abc import AsyncGenerator, Iterable, Mapping
+from contextlib import aclosing
+from typing import Any, Self, cast
+
+import httpx2
+import msgspec
+
+from blackboard.core.agents import Notification, TurnHandler
+from blackboard.core.arguments import (
+    Duration,
+    check_callable,
+    check_duration,
+    check_integer,
+    check_name,
+    check_names,
+    check_timeout,
+)
+from blackboard.core.errors import RunClosedError
+from blackboard.core.events import Event, event_union
+from blackboard.core.outcomes import RunOutcome
+from blackboard.core.state import outcome_of
+from blackboard.http import wire
+from blackboard.http.access import check_token
+from blackboard.http.connection import Connection
+from blackboard.http.remote_board import RemoteBoard
+from blackboard.http.remote_turns import insist, take_turns
+from blackboard.stores.base import DEFAULT_OUTAGE_TIMEOUT
+from blackboard.tasks import complete
+
+_decode_event = msgspec.json.Decoder(event_union(Any)).decode
+
+
+class BoardClient(RemoteBoard):
+    """An AgentBoard over HTTP. Use it as an async context manager.
+
+    Every call is sent again for up to `outage_timeout`, and a write still lands only once. An
+    `http_client` that you pass is never closed.
+    """
+
+    def __init__(
+        self,
+        base_url: str,
+        board_id: str,
+        agent: str,
+        *,
+        token: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        http_client: httpx2.AsyncClient | None = None,
+        outage_timeout: Duration = DEFAULT_OUTAGE_TIMEOUT,
+    ) -> None:
+        board_id, agent = check_name(board_id, "board_id"), check_name(agent, "an agent's name")
+        sent = dict(headers or {})
+        if token is not None:
+            sent["authorization"] = f"Bearer {check_token(token)}"
+        patience = check_duration(outage_timeout, "outage_timeout").total_seconds()
+        super().__init__(
+            Connection(base_url, board_id, sent, http_client, patience), board_id, agent
+        )
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await complete(self._connection.close())
+
+    async def join(
+        self,
+        *,
+        subscribes_to: Iterable[str] | None = None,
+        writes_to: Iterable[str] | None = None,
+        reads_from: Iterable[str] | None = None,
+        retries: int | None = None,
+        skip_failed: bool | None = None,
+        timeout: Duration | None = None,
+        lease: Duration | None = None,
+    ) -> None:
+        """Register as an agent that pulls. What is left out stays, and no scope can grow."""
+        body = wire.JoinBody(
+            _listed(subscribes_to, "subscribes_to"),
+            _listed(writes_to, "writes_to"),
+            _listed(reads_from, "reads_from"),
+            None if retries is None else check_integer(retries, "retries"),
+            skip_failed,
+            check_timeout(timeout),
+            check_timeout(lease, "lease"),
+            agent=self.agent,
+        )
+        await self._connection.request("POST", "/agents", body=body)
+
+    async def serve(
+        self, handler: TurnHandler, *, subscribes_to: Iterable[str] | None = None
+    ) -> RunOutcome:
+        """Join, and take this agent's turns until the run ends, waiting out any outage."""
+        check_callable(handler, "handler")
+        regions = _listed(subscribes_to, "subscribes_to")
+        while True:
+            try:
+                await insist(lambda: self.join(subscribes_to=regions))
+            except RunClosedError:
+                pass
+            else:
+                await take_turns(self, self._connection, handler)
+            # With no outcome, the next run has already been opened.
+            if outcome := await insist(self.outcome):
+                return outcome
+
+    async def outcome(self) -> RunOutcome | None:
+        """How the latest run ended, or None while it is open."""
+        found: wire.OutcomeAnswer = await self._get("/outcome", wire.OutcomeAnswer)
+        return outcome_of(found.closed) if found.closed else None
+
+    async def notifications(self, after: int = 0) -> AsyncGenerator[Notification, None]:
+        """Each notification past `after`, until the run ends. You acknowledge them yourself."""
+        query = {"agent": self.agent, "after": check_integer(after, "after")}
+        async with aclosing(self._connection.events("/notifications", lambda: query)) as stream:
+            async for kind, data in stream:
+                if kind == "closed":
+                    return
+                note = msgspec.json.decode(data, type=Notification)
+                query["after"] = note.notification_id
+                yield note
+
+    async def follow(
+        self, from_sequence: int = 0, until_closed: bool = False
+    ) -> AsyncGenerator[Event, None]:
+        """The events that this agent may see, past then live, with no gap or repeat."""
+        query = {
+            "agent": self.agent,
+            "from_sequence": check_integer(from_sequence, "from_sequence"),
+            "until_closed": bool(until_closed),
+        }
+        async with aclosing(self._connection.events("/events", lambda: query)) as stream:
+            async for kind, data in stream:
+                if kind == "closed":
+                    return
+                event = cast(Event, _decode_event(data))
+                query["from_sequence"] = event.sequence + 1
+                yield event
+
+
+def _listed(names: Iterable[str] | None, what: str) -> list[str] | None:
+    checked = check_names(names, what)
+    return None if checked is None else sorted(checked)

@@ -1,0 +1,67 @@
+"""Exceptions to error answers, and back."""
+
+from blackboard.core import errors
+from blackboard.core.errors import BlackboardError, StoreUnavailableError
+from blackboard.http.wire import ErrorAnswer
+
+
+class RemoteError(BlackboardError):
+    """The server refused or failed in a way that has no exception of its own.
+
+    `status` is the HTTP status, and `error` the protocol's name for the failure.
+    """
+
+    def __init__(self, status: int, error: str, detail: str) -> None:
+        super().__init__(status, error, detail)
+        self.status = status
+        self.error = error
+        self.detail = detail
+
+    def __str__(self) -> str:
+        return f"{self.detail} (HTTP {self.status}, {self.error})"
+
+
+# Subclasses come before their bases. None: the fault is in the query or the body.
+_ANSWERS: dict[type[BlackboardError], tuple[int, str | None]] = {
+    errors.UnknownBoardError: (404, "unknown_board"),
+    errors.BoardDeletedError: (404, "unknown_board"),
+    errors.UndeclaredRegionError: (404, "unknown_region"),
+    errors.RegionKindError: (404, "wrong_region_kind"),
+    errors.UnsetPremiseError: (404, "unset_premise"),
+    errors.UnknownNotificationError: (404, "unknown_notification"),
+    errors.IdempotencyKeyError: (409, "idempotency_key_reused"),
+    errors.RunClosedError: (410, "run_closed"),
+    errors.ReadNotPermittedError: (403, "read_not_permitted"),
+    errors.AccessDeniedError: (403, "forbidden"),
+    errors.MissingRulesError: (424, "missing_rules"),
+    errors.ContentTooLargeError: (413, "too_large"),
+    errors.ContentError: (400, None),
+    errors.ArgumentTypeError: (400, None),
+    errors.ArgumentError: (400, None),
+}
+_BY_NAME = {kind.__name__: kind for kind in _ANSWERS}
+
+
+def answer_for(error: Exception, board_id: str | None, has_body: bool) -> tuple[int, ErrorAnswer]:
+    """What a remote caller may be told. A status of 500 means that the fault is the server's."""
+    if isinstance(error, RemoteError):
+        return error.status, ErrorAnswer(error.error, error.detail)
+    if isinstance(error, StoreUnavailableError | errors.DetachedError):
+        in_doubt = getattr(error, "may_have_landed", True)
+        return 503, ErrorAnswer("unavailable", "the server cannot reach its store", None, in_doubt)
+    for kind, (status, name) in _ANSWERS.items():
+        if isinstance(error, kind):
+            # The full message names the database and the other boards in it.
+            unknown = kind is errors.UnknownBoardError
+            detail = f"there is no board {board_id!r}" if unknown else errors.loggable(str(error))
+            name = name or ("bad_body" if has_body else "bad_query")
+            return status, ErrorAnswer(name, detail, kind.__name__)
+    return 500, ErrorAnswer("server_error", f"the server failed with {type(error).__name__}")
+
+
+def exception_for(status: int, answer: ErrorAnswer) -> BlackboardError:
+    if kind := _BY_NAME.get(answer.exception or ""):
+        return kind(answer.detail)
+    if status in (401, 403):
+        return errors.AccessDeniedError(answer.detail)
+    return RemoteError(status, answer.error, answer.detail)

@@ -1,0 +1,123 @@
+"""The routes that read."""
+
+from bisect import bisect_right
+
+import msgspec
+from starlette.responses import Response
+
+from blackboard.core.histories import Record
+from blackboard.core.limits import MAX_CONTENT_BYTES
+from blackboard.core.results import KeyEntry, PremiseState
+from blackboard.http import wire
+from blackboard.http.redaction import redact_end
+from blackboard.http.routing import Route, answer
+from blackboard.http.service import BoardCall, reading, region_in
+
+PAGE_BYTES = MAX_CONTENT_BYTES
+PAGE_KEYS = 10_000
+
+
+async def read_regions(call: BoardCall) -> Response:
+    """The regions that the caller may read or write."""
+    _, board = await reading(call)
+    scopes = await board.scopes()
+    regions = [
+        wire.RegionAnswer(
+            region.name,
+            region.kind,
+            region.batch_window.total_seconds(),
+            region.json_schema,
+            getattr(region, "unique_by", None),
+            region.name in scopes.readable,
+            region.name in scopes.writable,
+        )
+        for region in await board.read_regions()
+        if call.query.all or region.kind != "keys"
+    ]
+    return answer(wire.RegionsAnswer(regions))
+
+
+async def read_level(call: BoardCall) -> Response:
+    """A page of a level's contributions."""
+    task, board = await reading(call)
+    found = board.records([region_in(call)], "level", *_bounds(call.query))
+    page = [record.as_contribution() for record in _cut(found, call.query)]
+    return answer(wire.LevelPage(page, len(page) < len(found), task.reader.sequence))
+
+
+async def read_changes(call: BoardCall) -> Response:
+    """A page of the writes to the named regions, or to all that the caller may read."""
+    task, board = await reading(call)
+    regions = None if call.query.region is None else set(call.query.region)
+    found = board.records(regions, None, *_bounds(call.query))
+    page = [record.as_change() for record in _cut(found, call.query)]
+    return answer(wire.ChangesPage(page, len(page) < len(found), task.reader.sequence))
+
+
+async def read_premise(call: BoardCall) -> Response:
+    """A premise's value and version."""
+    _, board = await reading(call)
+    return answer(await board.read_premise(region_in(call)))
+
+
+async def read_key(call: BoardCall) -> Response:
+    """One key's entry, and who has claimed it."""
+    _, board = await reading(call)
+    return answer(wire.KeyAnswer(*await board.read_key(region_in(call), call.path["key"])))
+
+
+async def read_keys(call: BoardCall) -> Response:
+    """A page of keys in order, as of the sequence `at`."""
+    task, board = await reading(call)
+    query: wire.KeysQuery = call.query
+    board.require_readable(region_in(call))
+    reader = task.reader if query.at is None else task.reader.at(query.at)
+    keys = reader.keys(region_in(call))
+    names = keys.list(query.prefix)
+    names = names[bisect_right(names, query.after or "") :]
+    page: dict[str, KeyEntry | None] = {}
+    room = PAGE_BYTES
+    for name in names[:PAGE_KEYS]:
+        page[name] = keys.entry(name) if query.values else None
+        room -= len(msgspec.json.encode(page[name]))
+        if room < 0:
+            break
+    return answer(wire.KeysPage(page, len(page) < len(names), reader.sequence))
+
+
+async def read_outcome(call: BoardCall) -> Response:
+    """How the latest run ended, if it has."""
+    task, board = await reading(call)
+    closed = task.batch.run.closed if task.model.control.outcome() else None
+    return answer(wire.OutcomeAnswer(closed and redact_end(closed, board), task.reader.sequence))
+
+
+def _bounds(query: wire.PageQuery) -> tuple[int, int, int | None]:
+    return query.from_sequence, min(query.limit, wire.LARGEST_PAGE) + 1, query.to_sequence
+
+
+def _cut(records: list[Record], query: wire.PageQuery) -> list[Record]:
+    page = records[: min(query.limit, wire.LARGEST_PAGE)]
+    room = PAGE_BYTES
+    for count, record in enumerate(page, start=1):
+        room -= len(record.content)
+        if room < 0:
+            return page[:count]
+    return page
+
+
+_BOARD = "/boards/{board_id}"
+
+ROUTES = [
+    Route("GET", f"{_BOARD}/regions", read_regions, {200: wire.RegionsAnswer}, wire.RegionsQuery),
+    Route("GET", f"{_BOARD}/levels/{{region}}", read_level, {200: wire.LevelPage}, wire.PageQuery),
+    Route("GET", f"{_BOARD}/changes", read_changes, {200: wire.ChangesPage}, wire.ChangesQuery),
+    Route(
+        "GET", f"{_BOARD}/premises/{{region}}", read_premise, {200: PremiseState}, wire.AgentQuery
+    ),
+    Route("GET", f"{_BOARD}/keys/{{region}}", read_keys, {200: wire.KeysPage}, wire.KeysQuery),
+    Route(
+        "GET", f"{_BOARD}/keys/{{region}}/{{key}}", read_key, {200: wire.KeyAnswer}, wire.AgentQuery
+    ),
+    Route("GET", f"{_BOARD}/outcome", read_outcome, {200: wire.OutcomeAnswer}, wire.AgentQuery),
+]

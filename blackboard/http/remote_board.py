@@ -1,0 +1,255 @@
+"""The AgentBoard of an agent that runs in another process."""
+
+import secrets
+import time
+from collections.abc import Iterable
+from contextlib import aclosing
+from datetime import timedelta
+from typing import Any, cast
+
+import httpx2
+import msgspec
+from msgspec import UNSET
+
+from blackboard.control.board import ack_inside_turn
+from blackboard.core.agent_keys import AgentKeys, may_yet_be_taken
+from blackboard.core.agents import Notification, Scopes, check_notification, check_notification_id
+from blackboard.core.arguments import Duration, check_integer, check_name, check_timeout
+from blackboard.core.commands import Command, SetPremise, Take, Write, prepare_group
+from blackboard.core.errors import RunClosedError
+from blackboard.core.regions import Region, recorded_region
+from blackboard.core.results import (
+    BoardChange,
+    CommitResult,
+    Conflict,
+    Contribution,
+    KeyEntry,
+    PremiseState,
+    Refusal,
+    Rejected,
+    RejectionCause,
+    TakenValue,
+    Written,
+    sole,
+)
+from blackboard.http import wire
+from blackboard.http.connection import Connection, decode, segment
+
+
+class RemoteBoard:
+    """See AgentBoard and KeyAccess."""
+
+    def __init__(
+        self, connection: Connection, board_id: str, agent: str, turn: int | None = None
+    ) -> None:
+        self.board_id = board_id
+        self.agent = agent
+        self._connection = connection
+        self._turn = turn
+
+    def __repr__(self) -> str:
+        return f"<AgentBoard of {self.agent!r} on {self.board_id!r} at {self._connection.place}>"
+
+    async def read_regions(self) -> list[Region]:
+        return [
+            recorded_region(each.kind, each.name, each.batch_window, each.schema, each.unique_by)
+            for each in await self._regions()
+        ]
+
+    async def scopes(self) -> Scopes:
+        regions = await self._regions()
+        return Scopes(
+            frozenset(region.name for region in regions if region.readable),
+            frozenset(region.name for region in regions if region.writable),
+        )
+
+    async def read_level(
+        self,
+        level: str,
+        from_sequence: int = 0,
+        limit: int | None = None,
+        *,
+        to_sequence: int | None = None,
+    ) -> list[Contribution]:
+        path = f"/levels/{_region(level)}"
+        return await self._pages(path, wire.LevelPage, from_sequence, limit, to_sequence)
+
+    async def read_premise(self, premise: str) -> PremiseState:
+        return cast(PremiseState, await self._get(f"/premises/{_region(premise)}", PremiseState))
+
+    async def read_board(
+        self, from_sequence: int = 0, limit: int | None = None, *, to_sequence: int | None = None
+    ) -> list[BoardChange]:
+        return await self._pages("/changes", wire.ChangesPage, from_sequence, limit, to_sequence)
+
+    async def changes(self, note: Notification) -> list[BoardChange]:
+        check_notification(note)
+        if not note.regions:
+            return []
+        bounds = note.from_sequence, None, note.to_sequence
+        found = await self._pages("/changes", wire.ChangesPage, *bounds, sorted(note.regions))
+        return [change for change in found if change.writer != note.agent]
+
+    async def write(
+        self, level: str, content: object, *, idempotency_key: str | None = None
+    ) -> Written | Rejected:
+        result = await self.commit([Write(level, content)], idempotency_key=idempotency_key)
+        return cast(Written | Rejected, sole(result))
+
+    async def set_premise(
+        self,
+        premise: str,
+        value: object,
+        expected_version: int,
+        *,
+        idempotency_key: str | None = None,
+    ) -> Written | Refusal:
+        command = SetPremise(premise, value, expected_version)
+        result = await self.commit([command], idempotency_key=idempotency_key)
+        return cast(Written | Refusal, sole(result))
+
+    async def commit(
+        self, commands: Iterable[Command], *, idempotency_key: str | None = None
+    ) -> CommitResult:
+        body = self._commit_body(commands, idempotency_key)
+        return await post_commands(self._connection, "/commits", body)
+
+    async def check(self, commands: Iterable[Command]) -> Refusal | None:
+        result = await post_commands(self._connection, "/checks", self._commit_body(commands, None))
+        return None if isinstance(result, list) else result
+
+    async def ack(self, notification_id: int) -> None:
+        if self._turn is not None:
+            raise ack_inside_turn(self.agent)
+        body = wire.AckBody(check_notification_id(notification_id), agent=self.agent)
+        await self._connection.request("POST", "/acknowledgements", body=body)
+
+    async def next_notification(
+        self, after: int = 0, timeout: Duration | None = None
+    ) -> Notification | None:
+        query = {"after": check_integer(after, "after"), "once": True}
+        kind, data = await self._wait("/notifications", query, _deadline(check_timeout(timeout)))
+        return msgspec.json.decode(data, type=Notification) if kind == "notification" else None
+
+    def keys(self, region: str) -> AgentKeys:
+        return AgentKeys(self, region)
+
+    async def read_key(self, region: str, key: str) -> tuple[KeyEntry | None, str | None]:
+        found = await self._get(f"/keys/{segment(region)}/{segment(key)}", wire.KeyAnswer)
+        return found.entry, found.claimed_by
+
+    async def list_keys(self, region: str, prefix: str) -> list[str]:
+        return list(await self._key_pages(region, prefix, values=False))
+
+    async def read_keys(self, region: str, prefix: str) -> dict[str, KeyEntry]:
+        return await self._key_pages(region, prefix, values=True)
+
+    async def take_key(
+        self, take: Take, wait: timedelta, idempotency_key: str | None
+    ) -> CommitResult:
+        deadline = time.monotonic() + wait.total_seconds()
+        path = f"/keys/{segment(take.region)}/{segment(take.key)}/takeable"
+        while True:
+            result = await self.commit([take], idempotency_key=idempotency_key)
+            if not may_yet_be_taken(result) or time.monotonic() >= deadline:
+                return result
+            kind, _ = await self._wait(path, {"token": take.token}, deadline)
+            if kind != "ready":
+                return result
+
+    def _commit_body(self, commands: Iterable[Command], key: str | None) -> wire.CommitBody:
+        group = prepare_group(commands, self.agent, key, self._turn)
+        return wire.CommitBody(
+            [wire.body_of(step) for step in group.steps],
+            writer=self.agent,
+            idempotency_key=group.idempotency_key,
+            retry_key=secrets.token_urlsafe(12) if key is None else None,
+            turn=self._turn,
+        )
+
+    async def _get(self, path: str, kind: Any, **query: Any) -> Any:
+        query["agent"] = self.agent
+        return decode(await self._connection.request("GET", path, query=query), kind)
+
+    async def _regions(self) -> list[wire.RegionAnswer]:
+        found: wire.RegionsAnswer = await self._get("/regions", wire.RegionsAnswer, all=True)
+        return found.regions
+
+    async def _pages(
+        self,
+        path: str,
+        kind: Any,
+        first: int,
+        limit: int | None,
+        last: int | None,
+        regions: list[str] | None = None,
+    ) -> list[Any]:
+        """Every page is read as of the first, so that the whole is one moment's."""
+        check_integer(first, "from_sequence")
+        for name, bound in ("limit", limit), ("to_sequence", last):
+            if bound is not None:
+                check_integer(bound, name)
+        items: list[Any] = []
+        while True:
+            size = wire.LARGEST_PAGE if limit is None else limit - len(items)
+            page = await self._get(
+                path, kind, from_sequence=first, to_sequence=last, limit=size, region=regions
+            )
+            items += page.contributions if kind is wire.LevelPage else page.changes
+            if not page.has_more or len(items) == limit:
+                return items
+            first = items[-1].sequence + 1
+            last = page.sequence if last is None else min(last, page.sequence)
+
+    async def _key_pages(self, region: str, prefix: str, values: bool) -> dict[str, Any]:
+        keys: dict[str, Any] = {}
+        query: dict[str, Any] = {"prefix": prefix, "values": values}
+        while True:
+            page = await self._get(f"/keys/{segment(region)}", wire.KeysPage, **query)
+            keys |= page.keys
+            if not page.has_more:
+                return keys
+            query |= {"after": next(reversed(keys)), "at": page.sequence}
+
+    async def _wait(
+        self, path: str, query: dict[str, Any], deadline: float | None
+    ) -> tuple[str, str]:
+        """The first event of a stream that has only one."""
+
+        def with_time_left() -> dict[str, Any]:
+            left = None if deadline is None else max(0, round(deadline - time.monotonic(), 3))
+            return {**query, "agent": self.agent, "timeout": left}
+
+        async with aclosing(self._connection.events(path, with_time_left)) as events:
+            return await anext(events)
+
+
+async def post_commands(connection: Connection, path: str, body: object) -> CommitResult:
+    try:
+        response = await connection.request("POST", path, body=body)
+    except RunClosedError as error:
+        return Rejected(RejectionCause.RUN_CLOSED, str(error))
+    return _commit_result(response)
+
+
+def _commit_result(response: httpx2.Response) -> CommitResult:
+    if not response.is_success:
+        return cast(
+            Refusal, decode(response, Conflict if response.status_code == 409 else Rejected)
+        )
+    if response.status_code == 204:
+        return []
+    return [
+        Written(each.sequence, each.version, each.repeated)
+        if each.value is UNSET
+        else TakenValue(each.value, each.sequence)
+        for each in decode(response, wire.CommitAnswer).results
+    ]
+
+
+def _region(name: str) -> str:
+    return segment(check_name(name, "a region's name"))
+
+
+def _deadline(seconds: float | None) -> float | None:
+    return None if seconds is None else time.monotonic() + seconds

@@ -1,0 +1,239 @@
+"""From an ASGI request to a handler and back: paths, access, bounded bodies and errors.
+
+Starlette's router sees a path after it is decoded, so it cannot tell a slash in a name from one
+between names. This one works on the raw path.
+"""
+
+import logging
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, Generic, TypeVar
+from urllib.parse import unquote
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from blackboard.core.arguments import check_name
+from blackboard.core.errors import AccessDeniedError, ArgumentError, UnknownBoardError
+from blackboard.core.limits import MEBIBYTE
+from blackboard.http.access import Credential, Gate
+from blackboard.http.errors import RemoteError, answer_for
+from blackboard.http.wire import ErrorAnswer
+
+Service = TypeVar("Service")
+
+logger = logging.getLogger("blackboard")
+
+SMALL_BODY_BYTES = MEBIBYTE // 4
+LARGE_BODY_BYTES = 16 * MEBIBYTE
+
+_encode = msgspec.json.Encoder().encode
+
+
+@dataclass(slots=True)
+class Call(Generic[Service]):
+    """A request that has been let in, with its query and body decoded."""
+
+    service: Service
+    request: Request
+    credential: Credential | None
+    path: dict[str, str]
+    query: Any = None
+    body: Any = None
+
+
+@dataclass(frozen=True)
+class Route(Generic[Service]):
+    method: str
+    path: str
+    handler: Callable[[Call[Service]], Awaitable[Response]]
+    answers: Mapping[int, Any] = field(default_factory=dict)
+    """Each status other than a plain error, with its body's type; None if it has no body."""
+    query: Any = None
+    body: Any = None
+    max_body_bytes: int = SMALL_BODY_BYTES
+    public: bool = False
+    changes_state: bool = False
+    """Although its method is GET."""
+
+
+def answer(body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(_encode(body), status, headers, "application/json")
+
+
+class Router(Generic[Service]):
+    """An ASGI application, which may be mounted under any prefix."""
+
+    def __init__(self, service: Service, routes: Iterable[Route[Service]], gate: Gate) -> None:
+        self._service = service
+        self._gate = gate
+        self._by_length: dict[int, list[tuple[list[tuple[int, str]], Route[Service]]]] = {}
+        self._variables: dict[str, list[tuple[int, str]]] = {}
+        for route in routes:
+            parts = list(enumerate(route.path.split("/")[1:]))
+            fixed = [(index, part) for index, part in parts if not part.startswith("{")]
+            self._by_length.setdefault(len(parts), []).append((fixed, route))
+            self._variables[route.path] = [
+                (index, part[1:-1]) for index, part in parts if part.startswith("{")
+            ]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await (_acknowledge_lifespan if scope["type"] == "lifespan" else _hang_up)(
+                receive, send
+            )
+            return
+        call = Call(self._service, Request(scope, receive), None, {})
+        try:
+            response = await self._respond(call)
+        except ClientDisconnect:
+            return
+        except Exception as error:
+            response = _error_response(error, call)
+        await response(scope, receive, send)
+
+    async def _respond(self, call: Call[Service]) -> Response:
+        request = call.request
+        segments = _segments(request.scope)
+        others = []
+        for fixed, route in self._by_length.get(len(segments), ()):
+            for index, part in fixed:
+                if segments[index] != part:
+                    break
+            else:
+                if route.method == request.method:
+                    break
+                others.append(route.method)
+        else:
+            return _no_route(others)
+        call.path = {name: segments[index] for index, name in self._variables[route.path]}
+        if not route.public or self._gate.is_open:
+            changes_state = route.changes_state or route.method != "GET"
+            call.credential = await self._gate.admit(request, changes_state)
+        if (board_id := call.path.get("board_id")) is not None:
+            require_board(call, board_id)
+        if route.query is not None:
+            call.query = _read_query(request, route.query)
+        if route.body is not None:
+            call.body = _decode_body(await _read_body(request, route.max_body_bytes), route.body)
+        return await route.handler(call)
+
+
+def require_board(call: Call[Any], board_id: str) -> None:
+    try:
+        check_name(board_id, "board_id")
+    except ArgumentError:
+        raise UnknownBoardError from None
+    if call.credential is not None and not call.credential.covers(board_id):
+        raise AccessDeniedError(f"this credential is not for board {board_id!r}")
+
+
+def _segments(scope: Scope) -> list[str]:
+    """The names in the path below the mount point, each decoded by itself."""
+    path: str = scope["path"]
+    root: str = scope.get("root_path", "")
+    if root and (path == root or path.startswith(f"{root}/")):
+        path = path[len(root) :]
+    raw: bytes = scope.get("raw_path") or b""
+    if b"%" not in raw:
+        return path.split("/")[1:] or [""]
+    # A proxy may have changed the prefix, so count back from the end.
+    slashes = path.count("/")
+    segments: list[str] = []
+    for part in reversed(raw.partition(b"?")[0].split(b"/")):
+        if slashes <= 0:
+            break
+        segments.append(unquote(part, errors="surrogateescape"))
+        slashes -= 1 + segments[-1].count("/")
+    return segments[::-1] or [""]
+
+
+def _no_route(allowed: list[str]) -> Response:
+    if not allowed:
+        return answer(ErrorAnswer("no_such_route", "no route has this path; see openapi.json"), 404)
+    allow = ", ".join(sorted(allowed))
+    return answer(ErrorAnswer("wrong_method", f"this path takes {allow}"), 405, {"Allow": allow})
+
+
+def _read_query(request: Request, kind: Any) -> Any:
+    given: dict[str, Any] = dict(request.query_params)
+    for name in given.keys() & _list_fields(kind):
+        given[name] = request.query_params.getlist(name)
+    try:
+        return msgspec.convert(given, kind, strict=False)
+    except (msgspec.ValidationError, ValueError) as error:
+        raise RemoteError(400, "bad_query", f"bad query: {error!s:.500}") from None
+
+
+@cache
+def _list_fields(kind: Any) -> set[str]:
+    return {part.name for part in msgspec.structs.fields(kind) if "list[" in str(part.type)}
+
+
+async def _read_body(request: Request, max_bytes: int) -> bytes:
+    chunks: list[bytes] = []
+    room = max_bytes
+    while True:
+        message = await request.receive()
+        if message["type"] != "http.request":
+            raise ClientDisconnect
+        chunks.append(message.get("body", b""))
+        room -= len(chunks[-1])
+        more = message.get("more_body", False)
+        if more and len(chunks) == 1:
+            declared = request.headers.get("content-length", "")
+            if declared.isdecimal() and int(declared[:20]) > max_bytes:
+                room = -1
+            elif chunks[0].lstrip().startswith(b"{"):
+                _refuse_deep_start(chunks[0])
+        if room < 0:
+            raise RemoteError(413, "too_large", f"this body's limit is {max_bytes:,} bytes")
+        if not more:
+            return b"".join(chunks)
+
+
+def _refuse_deep_start(start: bytes) -> None:
+    try:
+        msgspec.json.decode(start, type=msgspec.Raw)
+    except RecursionError:
+        raise _too_deep() from None
+    except (msgspec.DecodeError, ValueError):
+        pass
+
+
+def _too_deep() -> RemoteError:
+    return RemoteError(400, "bad_body", "the body is nested too deeply")
+
+
+def _decode_body(data: bytes, kind: Any) -> Any:
+    try:
+        data = data.removeprefix(b"\xef\xbb\xbf") or (b"null" if kind is Any else b"{}")
+        return msgspec.json.decode(data, type=kind)
+    except RecursionError:
+        raise _too_deep() from None
+    except (msgspec.DecodeError, ValueError) as error:
+        raise RemoteError(400, "bad_body", f"bad body: {error!s:.500}") from None
+
+
+def _error_response(error: Exception, call: Call[Any]) -> Response:
+    if isinstance(error, HTTPException):
+        # As an application's `authenticate` may raise.
+        return answer(ErrorAnswer("refused", str(error.detail)), error.status_code, error.headers)
+    status, body = answer_for(error, call.path.get("board_id"), call.request.method != "GET")
+    if status == 500:
+        logger.error("%s %r failed", call.request.method, call.request.url.path, exc_info=error)
+    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(status)
+    return answer(body, status, headers)
+
+
+async def _acknowledge_lifespan(receive: Receive, send: Send) -> None:
+    for _ in range(2):
+        await send({"type": f"{(await receive())['type']}.complete"})
+
+
+async def _hang_up(receive: Receive, send: Send) -> None:
+    await send({"type": "websocket.close"})

@@ -1,0 +1,87 @@
+"""The routes that wait, each as server-sent events."""
+
+from contextlib import aclosing
+from datetime import timedelta
+
+from starlette.responses import Response
+
+from blackboard.core.arguments import check_name
+from blackboard.core.commands import Take
+from blackboard.core.decide.turns import known_agent
+from blackboard.core.events import AgentRegistered
+from blackboard.history.follow import follow
+from blackboard.http import wire
+from blackboard.http.redaction import redact
+from blackboard.http.routing import Route
+from blackboard.http.service import BoardCall, acting_agent, reading, region_in
+from blackboard.http.streams import Messages, last_event_id, message
+
+EVENT_STREAM = "text/event-stream"
+
+
+async def stream_notifications(call: BoardCall) -> Response:
+    """A `notification` whenever the agent is owed more; at last `closed`, or `timeout`."""
+    query: wire.NotificationsQuery = call.query
+    agent = acting_agent(call, query.agent, "agent")
+    task, board = await reading(call)
+    known_agent(task.log.state, agent)
+    resumed = last_event_id(call.request)
+
+    async def notifications(after: int) -> Messages:
+        while note := await board.next_notification(after, query.timeout):
+            after = note.notification_id
+            yield message("notification", note, after)
+            if query.once:
+                return
+        yield message("closed" if task.model.control.outcome() else "timeout", {})
+
+    after = query.after if resumed is None else resumed
+    return call.service.streams.respond(notifications(after), board.board_id)
+
+
+async def stream_events(call: BoardCall) -> Response:
+    """Each `event` that the caller may see, past then live; `closed` ends an `until_closed`."""
+    query: wire.EventsQuery = call.query
+    task, board = await reading(call)
+    resumed = last_event_id(call.request)
+    first = query.from_sequence if resumed is None else resumed + 1
+
+    async def events() -> Messages:
+        store = call.service.host.store
+        async with aclosing(follow(store, board.board_id, first, query.until_closed)) as log:
+            async for event in log:
+                if isinstance(event, AgentRegistered) and event.sequence > task.reader.sequence:
+                    # The caller's scope may just have been narrowed.
+                    await task.catch_up()
+                if shown := redact(event, board):
+                    yield message("event", shown, event.sequence)
+        yield message("closed", {})
+
+    return call.service.streams.respond(events(), board.board_id)
+
+
+async def stream_takeable(call: BoardCall) -> Response:
+    """One event: `ready` once a take of the key is worth trying, or else `timeout`.
+
+    It takes nothing itself, so a client that has gone away cannot lose a value.
+    """
+    query: wire.TakeableQuery = call.query
+    task, board = await reading(call)
+    take = Take(region_in(call), check_name(call.path["key"], "a key"), query.token)
+    board.require_readable(take.region, "keys")
+
+    async def readiness() -> Messages:
+        deadline = task.alarm.now(task.batch.now) + timedelta(seconds=query.timeout)
+        yield message("ready" if await board.until_takeable(take, deadline) else "timeout", {})
+
+    return call.service.streams.respond(readiness(), board.board_id)
+
+
+ROUTES = [
+    Route("GET", f"/boards/{{board_id}}{path}", handler, {200: EVENT_STREAM}, query)
+    for path, handler, query in (
+        ("/notifications", stream_notifications, wire.NotificationsQuery),
+        ("/events", stream_events, wire.EventsQuery),
+        ("/keys/{region}/{key}/takeable", stream_takeable, wire.TakeableQuery),
+    )
+]

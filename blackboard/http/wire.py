@@ -1,0 +1,243 @@
+"""The bodies and queries of the protocol. Both sides ignore fields that they do not know."""
+
+from typing import Annotated, Any, TypeAlias
+
+from msgspec import UNSET, Meta, Raw, Struct, UnsetType
+
+from blackboard.core import commands
+from blackboard.core.agents import Notification
+from blackboard.core.commands import Command, KeyStep, Step, StepOperation
+from blackboard.core.errors import ArgumentError
+from blackboard.core.events import RunClosed
+from blackboard.core.limits import MAX_DURATION_DAYS, MAX_INTEGER, MAX_NAME_CHARACTERS
+from blackboard.core.regions import RegionKind
+from blackboard.core.results import BoardChange, Contribution, KeyEntry
+
+DEFAULT_PAGE = 100
+LARGEST_PAGE = 1_000
+
+Name: TypeAlias = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_CHARACTERS)]
+Count: TypeAlias = Annotated[int, Meta(ge=0, le=MAX_INTEGER)]
+Seconds: TypeAlias = Annotated[float, Meta(ge=0, le=MAX_DURATION_DAYS * 86_400)]
+
+
+class AgentQuery(Struct):
+    """`agent` says who is asking on a server with no authentication, and is otherwise ignored."""
+
+    agent: Name | None = None
+
+
+class RegionsQuery(AgentQuery):
+    """Keys regions are listed only with `all`, as older clients do not know that kind."""
+
+    all: bool = False
+
+
+class PageQuery(AgentQuery):
+    from_sequence: Count = 0
+    to_sequence: Count | None = None
+    limit: Annotated[int, Meta(ge=0)] = DEFAULT_PAGE
+
+
+class ChangesQuery(PageQuery):
+    region: list[Name] | None = None
+
+
+class KeysQuery(AgentQuery):
+    prefix: Annotated[str, Meta(max_length=MAX_NAME_CHARACTERS)] = ""
+    after: Name | None = None
+    values: bool = False
+    at: Count | None = None
+
+
+class TakeableQuery(AgentQuery):
+    timeout: Seconds = 30
+    token: Count | None = None
+
+
+class NotificationsQuery(AgentQuery):
+    after: Count = 0
+    once: bool = False
+    timeout: Seconds | None = None
+
+
+class EventsQuery(AgentQuery):
+    from_sequence: Count = 0
+    until_closed: bool = False
+
+
+class Writing(Struct, kw_only=True, omit_defaults=True):
+    """`retry_key` is an idempotency key that the client made up: a repeat is not reported."""
+
+    writer: Name | None = None
+    idempotency_key: Name | None = None
+    retry_key: Name | None = None
+    turn: Count | None = None
+
+
+class WriteBody(Writing):
+    content: Any
+
+
+class PremiseBody(Writing):
+    value: Any
+    expected_version: Count
+
+
+class CommandBody(Struct, omit_defaults=True):
+    """With no `operation`: a write to a level, or with `expected_version` to a premise."""
+
+    region: Name
+    operation: StepOperation | None = None
+    key: Name | None = None
+    value: Any | UnsetType = UNSET
+    expected_version: Count | None = None
+    token: Count | None = None
+    lease: Seconds | None = None
+
+
+class CommitBody(Writing):
+    commands: list[CommandBody]
+
+
+class AgentBody(Struct, kw_only=True, omit_defaults=True):
+    agent: Name | None = None
+
+
+class AckBody(AgentBody):
+    notification_id: Count
+
+
+class JoinBody(AgentBody):
+    """What is left out stays as it is. An `address` is always refused."""
+
+    subscribes_to: list[Name] | None = None
+    writes_to: list[Name] | None = None
+    reads_from: list[Name] | None = None
+    retries: Count | None = None
+    skip_failed: bool | None = None
+    timeout: Seconds | None = None
+    lease: Seconds | None = None
+    address: Any = None
+
+
+class TurnBody(AgentBody):
+    """The bounds of the turn's notification."""
+
+    from_sequence: Count
+    to_sequence: Count
+
+
+class ResultBody(TurnBody):
+    commands: list[CommandBody] = []
+
+
+class FailureBody(TurnBody):
+    error: str = "the turn failed"
+
+
+class RegionAnswer(Struct):
+    name: str
+    kind: RegionKind
+    batch_window: float
+    schema: dict[str, Any] | None
+    unique_by: str | None
+    readable: bool
+    writable: bool
+
+
+class RegionsAnswer(Struct):
+    regions: list[RegionAnswer]
+
+
+class LevelPage(Struct):
+    """`sequence` is the board's, for the `to_sequence` of the pages that follow."""
+
+    contributions: list[Contribution]
+    has_more: bool
+    sequence: int
+
+
+class ChangesPage(Struct):
+    changes: list[BoardChange]
+    has_more: bool
+    sequence: int
+
+
+class KeyAnswer(Struct):
+    entry: KeyEntry | None
+    claimed_by: str | None
+
+
+class KeysPage(Struct):
+    """The entries are null unless `values` was asked for."""
+
+    keys: dict[str, KeyEntry | None]
+    has_more: bool
+    sequence: int
+
+
+class ResultAnswer(Struct):
+    """`value` is there for a take alone."""
+
+    sequence: int
+    version: int | None = None
+    repeated: bool = False
+    value: Any | UnsetType = UNSET
+
+
+class CommitAnswer(Struct):
+    results: list[ResultAnswer]
+
+
+class TurnAnswer(Struct):
+    turn: int
+    notification: Notification
+    lease: float
+    timeout: float | None
+
+
+class RenewalAnswer(Struct):
+    renewed: bool
+    run_closed: bool
+
+
+class OutcomeAnswer(Struct):
+    """The event that ended the latest run, or null while it is open."""
+
+    closed: RunClosed | None
+    sequence: int
+
+
+class ErrorAnswer(Struct, omit_defaults=True):
+    error: str
+    detail: str
+    exception: str | None = None
+    may_have_landed: bool = False
+
+
+_KEY_COMMANDS: dict[str, Any] = {
+    command.operation: command for command in commands.KeyCommand.__subclasses__()
+}
+
+
+def body_of(step: Step) -> CommandBody:
+    value = Raw(step.content) if step.content else UNSET
+    if not isinstance(step, KeyStep):
+        return CommandBody(step.region, value=value, expected_version=step.expected_version)
+    lease = None if step.lease is None else step.lease.total_seconds()
+    return CommandBody(
+        step.region, step.operation, step.key, value, step.expected_version, step.token, lease
+    )
+
+
+def command_of(body: CommandBody) -> Command:
+    if body.value is UNSET and body.operation in (None, "put", "push"):
+        raise ArgumentError(f"the command for {body.region!r} has no value")
+    if body.operation is None:
+        if body.expected_version is None:
+            return commands.Write(body.region, body.value)
+        return commands.SetPremise(body.region, body.value, body.expected_version)
+    kind = _KEY_COMMANDS[body.operation]
+    command: Command = kind(*(getattr(body, field) for field in kind.__struct_fields__))
+    return command
