@@ -19,6 +19,7 @@ from blackboard.core.commands import (
 )
 from blackboard.core.decide import turns, writes
 from blackboard.core.decide.keys import can_take
+from blackboard.core.decide.turns import Turn
 from blackboard.core.errors import (
     InsideTurnError,
     ReadNotPermittedError,
@@ -47,12 +48,13 @@ if TYPE_CHECKING:
 class LocalBoard:
     """See AgentBoard and KeyAccess. Reads yield, so that polling cannot freeze the event loop."""
 
-    __slots__ = ("_task", "_turn", "agent")
+    __slots__ = ("_task", "_turn", "agent", "note")
 
-    def __init__(self, task: "ControlTask", agent: str, turn: int | None = None) -> None:
+    def __init__(self, task: "ControlTask", agent: str, turn: Turn | None = None) -> None:
         self.agent = agent
         self._task = task
-        self._turn = turn
+        self._turn = turn.sequence if turn else None
+        self.note = turn.note if turn else None
 
     def __repr__(self) -> str:
         return f"<AgentBoard of {self.agent!r} on {self.board_id!r}>"

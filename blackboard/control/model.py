@@ -44,7 +44,8 @@ class Control:
         """Add a contribution to a level."""
         writer = check_name(writer, "writer")
         turn = self._turn_of(writer)
-        result = await submit_write(self._task, level, content, writer, idempotency_key, turn)
+        cause = turn.sequence if turn else None
+        result = await submit_write(self._task, level, content, writer, idempotency_key, cause)
         return cast("Written | Rejected", sole(result))
 
     async def set_premise(
@@ -178,9 +179,9 @@ class Control:
         name = check_name(name, what)
         return LocalBoard(self._task, name, self._turn_of(name))
 
-    def _turn_of(self, agent: str) -> int | None:
+    def _turn_of(self, agent: str) -> turns.Turn | None:
         attempt = self._task.dispatcher.attempts.current()
-        return attempt.turn.sequence if attempt and attempt.agent.name == agent else None
+        return attempt.turn if attempt and attempt.agent.name == agent else None
 
     def _refuse_inside_turn(self, call: str) -> None:
         if attempt := self._task.dispatcher.attempts.current():

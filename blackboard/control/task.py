@@ -202,7 +202,7 @@ class ControlTask:
             self.start()
 
     def board_for(self, attempt: Attempt) -> LocalBoard:
-        return LocalBoard(self, attempt.agent.name, attempt.turn.sequence)
+        return LocalBoard(self, attempt.agent.name, attempt.turn)
 
     def poke(self) -> None:
         """Go round once more, whether or not any request is waiting."""

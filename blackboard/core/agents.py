@@ -59,6 +59,10 @@ class AgentBoard(Protocol):
     @property
     def agent(self) -> str: ...
 
+    @property
+    def note(self) -> Notification | None:
+        """The notification of the turn that this board was made for, if it was."""
+
     async def read_regions(self) -> list[Region]:
         """The regions that this agent may read or write."""
 

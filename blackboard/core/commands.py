@@ -93,6 +93,7 @@ class Take(KeyCommand, frozen=True):
     operation = "take"
 
     token: int | None = None
+    expected_version: int | None = None
 
 
 class MarkTaken(KeyCommand, frozen=True):
@@ -201,7 +202,7 @@ def _key_step(command: KeyCommand) -> KeyStep:
     token = getattr(command, "token", None)
     if token is not None or isinstance(command, Renew | Release | Fence):
         token = check_integer(token, "token (what a successful claim returned)", minimum=1)
-    version = command.expected_version if isinstance(command, Put) else None
+    version = command.expected_version if isinstance(command, Put | Take) else None
     return KeyStep(
         "keys",
         region,

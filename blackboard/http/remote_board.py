@@ -1,14 +1,14 @@
 """The AgentBoard of an agent that runs in another process."""
 
+import asyncio
 import secrets
 import time
 from collections.abc import Iterable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from datetime import timedelta
 from typing import Any, cast
 
 import httpx2
-import msgspec
 from msgspec import UNSET
 
 from blackboard.control.board import ack_inside_turn
@@ -16,6 +16,7 @@ from blackboard.core.agent_keys import AgentKeys, may_yet_be_taken
 from blackboard.core.agents import Notification, Scopes, check_notification, check_notification_id
 from blackboard.core.arguments import Duration, check_integer, check_name, check_timeout
 from blackboard.core.commands import Command, SetPremise, Take, Write, prepare_group
+from blackboard.core.decide.turns import Turn
 from blackboard.core.errors import RunClosedError
 from blackboard.core.regions import Region, recorded_region
 from blackboard.core.results import (
@@ -35,17 +36,23 @@ from blackboard.core.results import (
 from blackboard.http import wire
 from blackboard.http.connection import Connection, decode, segment
 
+# Proxies refuse addresses of a few kilobytes.
+MAX_FILTER_CHARACTERS = 2_000
+# How long past its timeout a wait listens for the server's own answer.
+LAST_ANSWER_SECONDS = 5.0
+
 
 class RemoteBoard:
     """See AgentBoard and KeyAccess."""
 
     def __init__(
-        self, connection: Connection, board_id: str, agent: str, turn: int | None = None
+        self, connection: Connection, board_id: str, agent: str, turn: Turn | None = None
     ) -> None:
         self.board_id = board_id
         self.agent = agent
         self._connection = connection
-        self._turn = turn
+        self._turn = turn.sequence if turn else None
+        self.note = turn.note if turn else None
 
     def __repr__(self) -> str:
         return f"<AgentBoard of {self.agent!r} on {self.board_id!r} at {self._connection.place}>"
@@ -87,8 +94,10 @@ class RemoteBoard:
         if not note.regions:
             return []
         bounds = note.from_sequence, None, note.to_sequence
-        found = await self._pages("/changes", wire.ChangesPage, *bounds, sorted(note.regions))
-        return [change for change in found if change.writer != note.agent]
+        fits = sum(len(f"&region={segment(name)}") for name in note.regions) < MAX_FILTER_CHARACTERS
+        regions = sorted(note.regions) if fits else None
+        found = await self._pages("/changes", wire.ChangesPage, *bounds, regions)
+        return [each for each in found if each.region in note.regions and each.writer != note.agent]
 
     async def write(
         self, level: str, content: object, *, idempotency_key: str | None = None
@@ -129,7 +138,7 @@ class RemoteBoard:
     ) -> Notification | None:
         query = {"after": check_integer(after, "after"), "once": True}
         kind, data = await self._wait("/notifications", query, _deadline(check_timeout(timeout)))
-        return msgspec.json.decode(data, type=Notification) if kind == "notification" else None
+        return cast(Notification, decode(data, Notification)) if kind == "notification" else None
 
     def keys(self, region: str) -> AgentKeys:
         return AgentKeys(self, region)
@@ -220,8 +229,14 @@ class RemoteBoard:
             left = None if deadline is None else max(0, round(deadline - time.monotonic(), 3))
             return {**query, "agent": self.agent, "timeout": left}
 
-        async with aclosing(self._connection.events(path, with_time_left)) as events:
-            return await anext(events)
+        limit = None if deadline is None else deadline - time.monotonic() + LAST_ANSWER_SECONDS
+        with suppress(TimeoutError):
+            async with (
+                asyncio.timeout(limit),
+                aclosing(self._connection.events(path, with_time_left, once=True)) as events,
+            ):
+                return await anext(events)
+        return "timeout", ""
 
 
 async def post_commands(connection: Connection, path: str, body: object) -> CommitResult:

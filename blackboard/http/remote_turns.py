@@ -13,10 +13,12 @@ from blackboard.core.agents import TurnHandler
 from blackboard.core.commands import Group
 from blackboard.core.decide.turns import Turn, failure_in
 from blackboard.core.errors import BlackboardError, StoreUnavailableError, describe
+from blackboard.core.limits import MAX_INTEGER
 from blackboard.http import wire
 from blackboard.http.connection import Connection, decode
 from blackboard.http.remote_board import RemoteBoard, post_commands
-from blackboard.tasks import complete, stop
+from blackboard.http.retries import pause_after
+from blackboard.tasks import Chores, complete
 
 T = TypeVar("T")
 
@@ -24,6 +26,9 @@ logger = logging.getLogger("blackboard")
 
 RELEASE_SECONDS = 2.0
 PAUSE_AFTER_OUTAGE_SECONDS = 0.2
+LONGEST_PAUSE_FOR_A_TURN_SECONDS = 1.0
+# Most turns are over by then, and never open a stream to hear of the run's end.
+WATCH_AFTER_SECONDS = 0.25
 
 
 async def insist(request: Callable[[], Awaitable[T]]) -> T:
@@ -41,13 +46,41 @@ async def insist(request: Callable[[], Awaitable[T]]) -> T:
 
 async def take_turns(board: RemoteBoard, connection: Connection, handler: TurnHandler) -> None:
     """Return when the run has ended."""
-    start = partial(connection.request, "POST", "/turns", body=wire.AgentBody(agent=board.agent))
+    misses = 0
     while True:
-        response = await insist(start)
-        if response.status_code == 201:
-            await _RemoteTurn(connection, decode(response, wire.TurnAnswer)).take(handler)
-        elif await insist(board.next_notification) is None:
+        if turn := await _start_turn(connection, board.agent):
+            misses = 0
+            await turn.take(handler)
+            continue
+        if misses > 1:
+            # A notification is no promise of a turn, so asking again at once could spin.
+            await asyncio.sleep(pause_after(misses - 1, None, LONGEST_PAUSE_FOR_A_TURN_SECONDS))
+        misses += 1
+        if await insist(board.next_notification) is None:
             return
+
+
+async def _start_turn(connection: Connection, agent: str) -> "_RemoteTurn | None":
+    async def ask() -> _RemoteTurn | None:
+        body = wire.AgentBody(agent=agent)
+        response = await insist(partial(connection.request, "POST", "/turns", body=body))
+        if response.status_code == 204:
+            return None
+        return _RemoteTurn(connection, decode(response, wire.TurnAnswer))
+
+    async def hand_back() -> None:
+        """The server may already have granted a lease, which would bar every other client."""
+        with suppress(BlackboardError, TimeoutError):
+            if turn := await asyncio.wait_for(asking, RELEASE_SECONDS):
+                await turn.release()
+
+    asking = asyncio.create_task(ask(), name=f"blackboard agent {agent}")
+    try:
+        await asyncio.wait([asking])
+    except asyncio.CancelledError:
+        await complete(hand_back())
+        raise
+    return asking.result()
 
 
 class _RemoteTurn:
@@ -55,34 +88,52 @@ class _RemoteTurn:
         note = self._note = started.notification
         self._connection = connection
         self._started = started
+        self._board = RemoteBoard(connection, note.board_id, note.agent, started.turn)
         self._path = f"/turns/{started.turn}"
         self._body = wire.TurnBody(note.from_sequence, note.to_sequence, agent=note.agent)
 
     async def take(self, handler: TurnHandler) -> None:
-        note, sequence = self._note, self._started.turn
-        board = RemoteBoard(self._connection, note.board_id, note.agent, sequence)
-        work = asyncio.create_task(call_handler(handler, board, Turn(sequence, note)))
-        renewals = asyncio.create_task(self._renew_until_closed())
+        name, limit = f"blackboard agent {self._note.agent}", self._started.timeout
+        work = asyncio.create_task(self._run(handler), name=name)
+        chores = Chores(name)
+        endings = [chores.start(self._renew_until_closed()), chores.start(self._until_closed())]
         try:
             done, _ = await asyncio.wait(
-                [work, renewals], timeout=self._started.timeout, return_when="FIRST_COMPLETED"
+                [work, *endings], timeout=limit, return_when="FIRST_COMPLETED"
             )
             if work in done:
-                await self._report(work)
-            elif renewals in done:
-                renewals.result()
+                await self._report(asyncio.CancelledError() if work.cancelled() else work.result())
+            elif done:
+                done.pop().result()
             else:
                 work.cancel()
-                limit = self._started.timeout
                 await self._fail(TimeoutError(f"it took longer than its timeout of {limit:g} s"))
         except asyncio.CancelledError:
-            await complete(self._release(work))
+            work.cancel()
+            await complete(self.release())
             raise
         finally:
-            await complete(stop(renewals))
-            await stop(work)
-            if not work.cancelled():
-                work.exception()
+            # A second cancellation would cut the handler's own clean-up short.
+            if not work.cancelling():
+                work.cancel()
+            await complete(chores.stop())
+            for ending in endings:
+                if not ending.cancelled():
+                    ending.exception()
+            await asyncio.wait([work])
+
+    async def release(self) -> None:
+        with suppress(BlackboardError, TimeoutError):
+            async with asyncio.timeout(RELEASE_SECONDS):
+                await self._connection.request("POST", f"{self._path}/release", body=self._body)
+
+    async def _run(self, handler: TurnHandler) -> Group | BaseException:
+        try:
+            return await call_handler(handler, self._board, Turn(self._started.turn, self._note))
+        except (KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException as error:
+            return error
 
     async def _renew_until_closed(self) -> None:
         renew = partial(self._connection.request, "POST", f"{self._path}/renewal", body=self._body)
@@ -91,13 +142,17 @@ class _RemoteTurn:
             if decode(await insist(renew), wire.RenewalAnswer).run_closed:
                 return
 
-    async def _report(self, work: "asyncio.Task[Group]") -> None:
-        error = asyncio.CancelledError() if work.cancelled() else work.exception()
-        if error is not None:
-            await self._fail(error)
+    async def _until_closed(self) -> None:
+        await asyncio.sleep(WATCH_AFTER_SECONDS)
+        # Nothing is ever owed past the last sequence, so only the end answers.
+        await insist(partial(self._board.next_notification, after=MAX_INTEGER))
+
+    async def _report(self, returned: Group | BaseException) -> None:
+        if isinstance(returned, BaseException):
+            await self._fail(returned)
             return
         note = self._note
-        commands = [wire.body_of(step) for step in work.result().steps]
+        commands = [wire.body_of(step) for step in returned.steps]
         body = wire.ResultBody(note.from_sequence, note.to_sequence, commands, agent=note.agent)
         try:
             result = await insist(
@@ -117,12 +172,6 @@ class _RemoteTurn:
             note.from_sequence, note.to_sequence, describe(error), agent=note.agent
         )
         await insist(partial(self._connection.request, "POST", f"{self._path}/failure", body=body))
-
-    async def _release(self, work: "asyncio.Task[Group]") -> None:
-        work.cancel()
-        with suppress(BlackboardError, TimeoutError):
-            async with asyncio.timeout(RELEASE_SECONDS):
-                await self._connection.request("POST", f"{self._path}/release", body=self._body)
 
     def _log_failure(self, why: str, error: BaseException | None) -> None:
         note = self._note
