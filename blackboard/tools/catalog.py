@@ -1,0 +1,271 @@
+"""Every tool: its name, what a model is told of it, and its arguments as a struct."""
+
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias
+
+from msgspec import Meta, Struct
+
+from blackboard.core import commands
+from blackboard.core.commands import Command
+from blackboard.core.regions import RegionKind
+
+LONGEST_WAIT_SECONDS = 50
+LONGEST_LEASE_SECONDS = 86_400
+
+Access: TypeAlias = Literal["read", "write", "both"]
+
+Cursor: TypeAlias = Annotated[
+    int, Meta(ge=0, description="Start here. Give next_from_sequence to read on. Default 0.")
+]
+Offset: TypeAlias = Annotated[
+    int, Meta(ge=0, description="Only to read on in a value that was cut: give its next_offset.")
+]
+Key: TypeAlias = Annotated[str, Meta(min_length=1, max_length=256)]
+Token: TypeAlias = Annotated[int, Meta(ge=1, description="The token of your claim on the key.")]
+Lease: TypeAlias = Annotated[float, Meta(gt=0, le=LONGEST_LEASE_SECONDS)]
+
+
+class Tool(Struct, forbid_unknown_fields=True):
+    """A subclass's docstring is the tool's description, and an instance is one call of it.
+
+    If it has a `kind`, its first field names a region of that kind.
+    """
+
+    name: ClassVar[str]
+    kind: ClassVar[RegionKind | None] = None
+    access: ClassVar[Access] = "read"
+    by_default: ClassVar[bool] = True
+    can_be_staged: ClassVar[bool] = True
+
+
+class ReadRegions(Tool):
+    """List the regions of the shared board, and whether you may read or write each."""
+
+    name = "blackboard_read_regions"
+
+
+class ReadLevel(Tool):
+    """Read what agents have contributed to a level, oldest first."""
+
+    name = "blackboard_read_level"
+    kind = "level"
+
+    level: str
+    from_sequence: Cursor = 0
+    offset: Offset = 0
+
+
+class ReadPremise(Tool):
+    """Read a premise: something the work was given, with its current version."""
+
+    name = "blackboard_read_premise"
+    kind = "premise"
+
+    premise: str
+    offset: Offset = 0
+
+
+class ReadBoard(Tool):
+    """Read the writes to every region that you may read, oldest first."""
+
+    name = "blackboard_read_board"
+
+    from_sequence: Cursor = 0
+    offset: Offset = 0
+
+
+class GetKey(Tool):
+    """Read one key of working memory: its state (unlocked, locked, taken or absent) and value."""
+
+    name = "blackboard_get_key"
+    kind = "keys"
+
+    region: str
+    key: Key
+    offset: Offset = 0
+
+
+class ListKeys(Tool):
+    """List the keys in a region of working memory, in order."""
+
+    name = "blackboard_list_keys"
+    kind = "keys"
+
+    region: str
+    prefix: str = ""
+    after: Annotated[str, Meta(description="Give next_after to read on.")] = ""
+
+
+class Wait(Tool):
+    """Wait until others write something that you subscribe to and have not acknowledged."""
+
+    name = "blackboard_wait"
+    by_default = False
+
+    seconds: Annotated[float, Meta(ge=0, le=LONGEST_WAIT_SECONDS)] = 20
+    after: Annotated[int, Meta(ge=0, description="Ignore notifications up to this id.")] = 0
+
+
+class Ack(Tool):
+    """Say that you have dealt with a notification, and so with all before it."""
+
+    name = "blackboard_ack"
+    access = "write"
+    by_default = False
+    can_be_staged = False
+
+    notification_id: Annotated[int, Meta(ge=0)]
+
+
+class Change(Tool):
+    """A tool whose arguments, in order, are those of a command."""
+
+    access = "write"
+    makes: ClassVar[Any]
+
+    def command(self) -> Command:
+        command: Command = self.makes(*(getattr(self, name) for name in self.__struct_fields__))
+        return command
+
+
+class Write(Change):
+    """Add a contribution to a level, for other agents to read. It cannot be changed afterwards."""
+
+    name = "blackboard_write"
+    kind = "level"
+    makes = commands.Write
+
+    level: str
+    content: Any
+
+
+class SetPremise(Change):
+    """Replace a premise's value. Read it first: this is refused if its version has moved on."""
+
+    name = "blackboard_set_premise"
+    kind = "premise"
+    makes = commands.SetPremise
+
+    premise: str
+    value: Any
+    expected_version: Annotated[int, Meta(ge=0, description="The version you read; 0 if unset.")]
+
+
+class KeyChange(Change):
+    kind = "keys"
+
+    region: str
+    key: Key
+
+
+class PutKey(KeyChange):
+    """Store a value under a key of working memory."""
+
+    name = "blackboard_put_key"
+    makes = commands.Put
+
+    value: Any
+    expected_version: (
+        Annotated[int, Meta(ge=0, description="Store only at this version; 0 if absent.")] | None
+    ) = None
+    token: Token | None = None
+
+
+class PushKey(KeyChange):
+    """Append one element to the list under a key, starting the list if there is none."""
+
+    name = "blackboard_push_key"
+    makes = commands.Push
+
+    value: Any
+    token: Token | None = None
+
+
+class TakeKey(KeyChange):
+    """Remove the value under a key and get it. Of all who try, only one does."""
+
+    name = "blackboard_take_key"
+    access = "both"
+    makes = commands.Take
+
+    token: Token | None = None
+
+
+class LockKey(KeyChange):
+    """Make a key read-only for everyone, you too, until anyone unlocks it."""
+
+    name = "blackboard_lock_key"
+    makes = commands.Lock
+
+    token: Token | None = None
+
+
+class UnlockKey(KeyChange):
+    """Make a locked key writable again."""
+
+    name = "blackboard_unlock_key"
+    makes = commands.Unlock
+
+    token: Token | None = None
+
+
+class DeleteKey(KeyChange):
+    """Remove a key altogether."""
+
+    name = "blackboard_delete_key"
+    makes = commands.Delete
+
+    token: Token | None = None
+
+
+class ClaimKey(KeyChange):
+    """Bar others from changing a key for some seconds. Gives a token to pass with your changes."""
+
+    name = "blackboard_claim_key"
+    can_be_staged = False
+    makes = commands.Claim
+
+    seconds: Lease
+
+
+class RenewClaim(KeyChange):
+    """Make your claim on a key last for some seconds from now."""
+
+    name = "blackboard_renew_claim"
+    can_be_staged = False
+    makes = commands.Renew
+
+    token: Token
+    seconds: Lease
+
+
+class ReleaseClaim(KeyChange):
+    """End your claim on a key."""
+
+    name = "blackboard_release_claim"
+    can_be_staged = False
+    makes = commands.Release
+
+    token: Token
+
+
+TOOLS: tuple[type[Tool], ...] = (
+    ReadRegions,
+    ReadLevel,
+    ReadPremise,
+    ReadBoard,
+    Write,
+    SetPremise,
+    Ack,
+    GetKey,
+    ListKeys,
+    PutKey,
+    PushKey,
+    TakeKey,
+    LockKey,
+    UnlockKey,
+    DeleteKey,
+    ClaimKey,
+    RenewClaim,
+    ReleaseClaim,
+    Wait,
+)

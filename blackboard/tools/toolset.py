@@ -1,0 +1,225 @@
+"""One agent's tools for one board."""
+
+import inspect
+from collections.abc import Iterable, Mapping
+from copy import copy
+from typing import Any, Literal, Self
+
+import msgspec
+from msgspec import Struct
+
+from blackboard.core import errors
+from blackboard.core.agents import AgentBoard, Scopes
+from blackboard.core.arguments import check_integer, check_names
+from blackboard.core.commands import Command
+from blackboard.core.content import decode_content, encode_content
+from blackboard.core.errors import ArgumentError, listing, loggable, suggestion
+from blackboard.core.regions import Region
+from blackboard.core.strict_json import parse_json
+from blackboard.tools import catalog
+from blackboard.tools.catalog import Tool
+from blackboard.tools.reading import Answer, read
+from blackboard.tools.schemas import input_schema
+from blackboard.tools.writing import Writer
+
+DEFAULT_MAX_BYTES = 16 * 1024
+SMALLEST_MAX_BYTES = 256
+
+_WRONG_REGION = (errors.UndeclaredRegionError, errors.RegionKindError, errors.ReadNotPermittedError)
+_WRONG_ARGUMENTS = (
+    msgspec.ValidationError,
+    errors.ArgumentError,
+    errors.ArgumentTypeError,
+    errors.ContentError,
+    errors.FileFormatError,
+    errors.UnknownNotificationError,
+)
+
+
+class ToolResult(Struct, frozen=True):
+    """`content` is JSON text for the model, and `value` what the board answered.
+
+    `is_error` marks a mistake that the model can mend. A refusal or conflict is no error.
+    """
+
+    content: str
+    is_error: bool = False
+    value: Any = None
+
+
+class ToolSet:
+    """Make one with `await ToolSet.for_board(board)`. It lists the regions declared by then."""
+
+    def __init__(
+        self, board: AgentBoard, regions: list[Region], scopes: Scopes, staged: bool, max_bytes: int
+    ) -> None:
+        self._board = board
+        self._max_bytes = max_bytes
+        self._writer = Writer(board, staged)
+        self._regions = {tool.name: _regions_for(tool, regions, scopes) for tool in catalog.TOOLS}
+        self._tools = {
+            tool.name: tool
+            for tool in catalog.TOOLS
+            if (tool.kind is None or self._regions[tool.name])
+            and (tool.can_be_staged or not staged)
+        }
+
+    @classmethod
+    async def for_board(
+        cls,
+        board: AgentBoard,
+        *,
+        staged: bool = False,
+        ack: bool = False,
+        wait: bool = False,
+        max_bytes: int = DEFAULT_MAX_BYTES,
+    ) -> Self:
+        """The tools that this agent has a use for.
+
+        `staged`: writes are checked at once but only collected, in `commands`, for a turn to
+        return. `ack` and `wait` add the tools of an agent that pulls its notifications.
+        """
+        check_integer(max_bytes, "max_bytes", SMALLEST_MAX_BYTES)
+        if ack and (staged or board.note is not None):
+            raise ArgumentError("a turn acknowledges by returning, so it has no ack tool")
+        toolset = cls(board, await board.read_regions(), await board.scopes(), staged, max_bytes)
+        asked: dict[type[Tool], bool] = {catalog.Ack: ack, catalog.Wait: wait}
+        tools = toolset._tools.values()
+        return toolset._only(tool for tool in tools if tool.by_default or asked[tool])
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._tools)
+
+    @property
+    def commands(self) -> list[Command]:
+        """The staged writes so far, for the turn's handler to return."""
+        return list(self._writer.commands)
+
+    def owns(self, name: str) -> bool:
+        """Whether a call of that name is for this set, and not for the application's own tools."""
+        return name in self._tools
+
+    def select(self, *names: str) -> Self:
+        """Only these tools. Staged writes are shared with the set that it came from."""
+        wanted = check_names(names, "select") or frozenset()
+        if unknown := wanted - self._tools.keys():
+            raise ArgumentError(f"this set has no {listing(unknown)}, only {listing(self._tools)}")
+        return self._only(tool for tool in self._tools.values() if tool.name in wanted)
+
+    def read_only(self) -> Self:
+        """Only the tools that change nothing."""
+        return self._only(tool for tool in self._tools.values() if tool.access == "read")
+
+    def for_anthropic(self) -> list[dict[str, Any]]:
+        """The `tools` of Anthropic's Messages API."""
+        return [self._describe(tool, "input_schema") for tool in self._tools.values()]
+
+    def for_openai(self, api: Literal["chat", "responses"] = "chat") -> list[dict[str, Any]]:
+        """The `tools` of OpenAI's Chat Completions or Responses API.
+
+        They are not strict, as strict mode has no way to say "any JSON value".
+        """
+        functions = [
+            {**self._describe(tool, "parameters"), "strict": False} for tool in self._tools.values()
+        ]
+        if api == "chat":
+            return [{"type": "function", "function": function} for function in functions]
+        if api == "responses":
+            return [{"type": "function", **function} for function in functions]
+        raise ArgumentError(f"api must be 'chat' or 'responses', not {api!r}")
+
+    def definitions(self) -> list[dict[str, Any]]:
+        """The tools as MCP lists them."""
+        return [
+            {
+                **self._describe(tool, "inputSchema"),
+                "annotations": {
+                    "readOnlyHint": tool.access == "read",
+                    "destructiveHint": tool.access != "read" and tool.kind in ("premise", "keys"),
+                    "openWorldHint": False,
+                },
+            }
+            for tool in self._tools.values()
+        ]
+
+    async def run(
+        self, name: str, arguments: Mapping[str, Any] | str | None, call_id: str | None = None
+    ) -> ToolResult:
+        """Make one call. Repeating it with the same `call_id` writes once. An outage raises."""
+        tool = self._tools.get(name)
+        if tool is None:
+            close = suggestion(str(name), self._tools)
+            return _error(f"there is no tool {name!r:.100}{close}; use {listing(self._tools)}")
+        try:
+            shown, value = await self._dispatch(_parse(tool, arguments), call_id)
+        except _WRONG_REGION:
+            field = tool.__struct_fields__[0]
+            names = listing(region.name for region in self._regions[name])
+            return _error(f"{name} cannot use that {field}; `{field}` must be one of {names}")
+        except _WRONG_ARGUMENTS as mistake:
+            return _error(f"{mistake}. {self._usage(tool)}")
+        return ToolResult(msgspec.json.encode(shown).decode(), False, value)
+
+    async def _dispatch(self, call: Tool, call_id: str | None) -> Answer:
+        if isinstance(call, catalog.Change):
+            return await self._writer.change(call, call_id, self._max_bytes)
+        if isinstance(call, catalog.Ack):
+            await self._board.ack(call.notification_id)
+            return {"status": "acknowledged"}, None
+        return await read(self._board, call, self._max_bytes)
+
+    def _only(self, tools: Iterable[type[Tool]]) -> Self:
+        narrowed = copy(self)
+        narrowed._tools = {tool.name: tool for tool in tools}
+        return narrowed
+
+    def _describe(self, tool: type[Tool], schema_key: str) -> dict[str, Any]:
+        schema = input_schema(tool, self._regions[tool.name])
+        return {"name": tool.name, "description": inspect.getdoc(tool), schema_key: schema}
+
+    def _usage(self, tool: type[Tool]) -> str:
+        schema = input_schema(tool, self._regions[tool.name])
+        parts = [
+            f"`{name}` ({_expected(part)}{'' if name in schema['required'] else ', optional'})"
+            for name, part in schema["properties"].items()
+        ]
+        return f"{tool.name} takes a JSON object with {', '.join(parts) or 'nothing in it'}"
+
+
+def _regions_for(tool: type[Tool], regions: list[Region], scopes: Scopes) -> list[Region]:
+    return [
+        region
+        for region in regions
+        if region.kind == tool.kind
+        and (tool.access == "write" or region.name in scopes.readable)
+        and (tool.access == "read" or region.name in scopes.writable)
+    ]
+
+
+def _parse(tool: type[Tool], arguments: object) -> Tool:
+    if isinstance(arguments, str):
+        arguments = parse_json(arguments, "the arguments") if arguments.strip() else None
+    if arguments is None:
+        arguments = {}
+    if not isinstance(arguments, Mapping):
+        raise ArgumentError("the arguments are not a JSON object")
+    optional = {field.name for field in msgspec.structs.fields(tool) if not field.required}
+    # Models often give null for what they mean to leave out. The copy detaches staged content.
+    given = {
+        name: decode_content(encode_content(value))
+        for name, value in arguments.items()
+        if value is not None or name not in optional
+    }
+    encode_content(dict.fromkeys(given))
+    return msgspec.convert(given, tool)
+
+
+def _expected(part: dict[str, Any]) -> str:
+    if "enum" in part and part.get("type") == "string":
+        return f"one of {listing(part['enum'])}"
+    return str(part.get("type", "JSON"))
+
+
+def _error(message: str) -> ToolResult:
+    return ToolResult(msgspec.json.encode({"error": loggable(message)}).decode(), is_error=True)
