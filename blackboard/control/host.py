@@ -5,10 +5,11 @@ import inspect
 import logging
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
 from typing import Self, TypeAlias
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 from blackboard.control.clock import Clock, SteppedClock, choose_clock
 from blackboard.control.dispatcher import Transport
@@ -16,7 +17,7 @@ from blackboard.control.model import Model
 from blackboard.control.opening import Opener
 from blackboard.control.residents import Residents, is_current
 from blackboard.control.sweeper import Sweeper
-from blackboard.control.task import DETACH_SECONDS, ControlTask
+from blackboard.control.task import ControlTask
 from blackboard.core.arguments import Duration, check_callable, check_duration, check_name
 from blackboard.core.decide.opening import opening_values
 from blackboard.core.errors import (
@@ -24,16 +25,19 @@ from blackboard.core.errors import (
     ArgumentTypeError,
     BoardDeletedError,
     DetachedError,
+    StoreUnavailableError,
 )
 from blackboard.core.outcomes import RunLimits, RunOutcome
 from blackboard.core.rules import Rules
-from blackboard.history.boards import BoardInfo, delete_board, list_boards
+from blackboard.history.boards import BoardInfo, delete_log, list_boards
 from blackboard.history.dumps import OpeningKeys, opening_keys
 from blackboard.history.log import find_board
-from blackboard.stores.base import Store, check_store
+from blackboard.stores.base import Store, check_store, opened
 from blackboard.tasks import Chores, complete
 
 logger = logging.getLogger("blackboard")
+
+REPORT_SECONDS = 3.0
 
 RulesSource: TypeAlias = Rules | Callable[[str], Rules | Awaitable[Rules]]
 
@@ -46,6 +50,29 @@ async def rules_for(source: RulesSource | None, board_id: str) -> Rules:
             f"rules({board_id!r}) must return a Rules, not {type(rules).__name__}"
         )
     return rules
+
+
+@dataclass
+class _Gate:
+    """Lets the openings of one board through one at a time."""
+
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    outage: StoreUnavailableError | None = None
+
+    async def run(self, opening: Callable[[], Awaitable[ControlTask]]) -> ControlTask:
+        earlier = self.outage
+        async with self.lock:
+            # Were each to wait out the outage in turn, the last would wait for hours.
+            if self.outage is not earlier:
+                raise StoreUnavailableError(
+                    "the store was unavailable to an earlier call for this board, "
+                    "so this one was not tried and did not land"
+                ) from self.outage
+            try:
+                return await opening()
+            except StoreUnavailableError as error:
+                self.outage = error
+                raise
 
 
 class Host:
@@ -79,13 +106,15 @@ class Host:
         self._keep_idle = check_duration(keep_idle, "keep_idle")
         self._sweep_interval = check_duration(sweep_interval, "sweep_interval", positive=True)
         self._residents = Residents(self._clock)
-        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._gates: WeakValueDictionary[str, _Gate] = WeakValueDictionary()
         self._openings = Chores("blackboard opening")
         self._reports = Chores("blackboard on_closed")
+        self._reporting: WeakSet[asyncio.Task[None]] = WeakSet()
         self._exits: AsyncExitStack | None = None
+        self._is_open = False
 
     async def __aenter__(self) -> Self:
-        if self._exits is not None:
+        if self._is_open:
             raise ArgumentError("this host is already open")
         async with AsyncExitStack() as exits:
             await exits.enter_async_context(self.store)
@@ -99,14 +128,16 @@ class Host:
                 self._sweep_interval,
                 self._keep_idle,
             )
-            exits.push_async_callback(self._reports.stop, DETACH_SECONDS)
+            exits.push_async_callback(self._reports.stop, REPORT_SECONDS)
             exits.push_async_callback(self._residents.close)
             exits.push_async_callback(self._openings.stop)
+            exits.push_async_callback(self._close_after_reports)
             exits.push_async_callback(sweeper.stop)
             if isinstance(self._clock, SteppedClock):
                 exits.callback(self._clock.track(sweeper.is_busy))
             sweeper.start()
             self._exits = exits.pop_all()
+            self._is_open = True
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -151,19 +182,23 @@ class Host:
     async def delete(self, board_id: str) -> None:
         """Remove a board and its log for good."""
         self._require_open()
-        await delete_board(self.store, board_id)
-        self._residents.latest.pop(board_id, None)
+        async with opened(self.store, create=False):
+            incarnation = await find_board(self.store, board_id)
+            await delete_log(self.store, incarnation)
+        self._residents.forget(board_id, incarnation)
+
+    async def _close_after_reports(self) -> None:
+        """An `on_closed` under way may still want its board, so the host stays open for it."""
+        if reports := set(self._reporting):
+            await asyncio.wait(reports, timeout=REPORT_SECONDS)
+        self._is_open = False
 
     async def _open(self, board_id: str, how: Callable[[str], Awaitable[ControlTask]]) -> Model:
         """Open in a task of the host's, which an impatient caller does not cut short."""
         self._require_open()
         board_id = check_name(board_id, "board_id")
-
-        async def one_at_a_time() -> ControlTask:
-            async with self._locks.setdefault(board_id, asyncio.Lock()):
-                return await how(board_id)
-
-        opening = self._openings.start(one_at_a_time())
+        gate = self._gates.setdefault(board_id, _Gate())
+        opening = self._openings.start(gate.run(partial(how, board_id)))
         opening.add_done_callback(lambda task: task.cancelled() or task.exception())
         await asyncio.wait([opening])
         if opening.cancelled():
@@ -199,10 +234,11 @@ class Host:
     def _closed(self, task: ControlTask) -> None:
         outcome = task.model.control.outcome()
         if self._on_closed is not None and outcome is not None:
-            self._reports.start(_report(self._on_closed, task.log.board_id, outcome))
+            report = _report(self._on_closed, task.log.board_id, outcome)
+            self._reporting.add(self._reports.start(report))
 
     def _require_open(self) -> None:
-        if self._exits is None:
+        if not self._is_open:
             raise DetachedError(
                 "the host is not open; use it in `async with`, as in the application's lifespan"
             )
@@ -214,5 +250,8 @@ async def _report(
     try:
         if inspect.isawaitable(reported := on_closed(board_id, outcome)):
             await reported
+    except asyncio.CancelledError:
+        logger.warning("on_closed for board %r was cancelled before it finished", board_id)
+        raise
     except Exception:
         logger.exception("on_closed failed for board %r", board_id)

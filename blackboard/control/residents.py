@@ -7,9 +7,10 @@ from datetime import datetime, timedelta
 from weakref import WeakValueDictionary
 
 from blackboard.control.clock import Clock
-from blackboard.control.task import ControlTask
+from blackboard.control.task import DETACH_SECONDS, ControlTask
 from blackboard.core.decide.ending import missing_judges
 from blackboard.core.errors import DetachedError
+from blackboard.tasks import Chores
 
 
 @dataclass
@@ -25,11 +26,18 @@ class Residents:
         self.latest: WeakValueDictionary[str, ControlTask] = WeakValueDictionary()
         self._clock = clock
         self._awake: dict[ControlTask, _Activity] = {}
+        self._leaving = Chores("blackboard detach")
         self._closed = False
 
     def admit(self, task: ControlTask) -> None:
         self.latest[task.log.board_id] = task
         self._wake(task)
+
+    def forget(self, board_id: str, incarnation: int) -> None:
+        """Stop handing out a deleted board, but not another that has since taken its id."""
+        task = self.latest.get(board_id)
+        if task is not None and task.log.incarnation == incarnation:
+            del self.latest[board_id]
 
     def is_following(self, board_id: str, incarnation: int) -> bool:
         """Whether the latest run of that board has a control task at work here."""
@@ -49,7 +57,8 @@ class Residents:
         retired = []
         for task, activity in list(self._awake.items()):
             if task.failure is not None:
-                await task.detach()
+                # Its agents may be slow to stop, which no other board should wait for.
+                self._leaving.start(task.detach())
                 del self._awake[task]
                 continue
             if task.used or task.log.sequence != activity.sequence:
@@ -68,7 +77,9 @@ class Residents:
 
     async def close(self) -> None:
         self._closed = True
-        await asyncio.gather(*(task.detach() for task in self._awake))
+        await asyncio.gather(
+            self._leaving.stop(2 * DETACH_SECONDS), *(task.detach() for task in self._awake)
+        )
         self._awake.clear()
 
     def _wake(self, task: ControlTask) -> None:

@@ -8,7 +8,12 @@ from datetime import datetime, timedelta
 from blackboard.control.clock import Clock
 from blackboard.control.residents import Residents
 from blackboard.core.decide.ending import earliest
-from blackboard.core.errors import BoardDeletedError, UnknownBoardError, describe
+from blackboard.core.errors import (
+    BoardDeletedError,
+    StoreUnavailableError,
+    UnknownBoardError,
+    describe,
+)
 from blackboard.history.boards import stored_boards
 from blackboard.history.commits import to_microseconds
 from blackboard.stores.base import Store, StoredBoard
@@ -17,7 +22,9 @@ from blackboard.tasks import Chores
 logger = logging.getLogger("blackboard")
 
 MOST_BOARDS_OPENING = 16
-PAUSE_AFTER_FAILURE = timedelta(seconds=30)
+SLOT_SECONDS = 5.0
+FIRST_PAUSE = timedelta(seconds=30)
+LONGEST_PAUSE = timedelta(minutes=10)
 
 
 class Sweeper:
@@ -44,6 +51,8 @@ class Sweeper:
         self._resuming: set[int] = set()
         # Boards that stay due though nothing can be done here: the head seen, and when to look.
         self._passed_over: dict[int, tuple[int, datetime | None]] = {}
+        # Boards that could not be resumed: the last pause, and when it ends.
+        self._failed: dict[int, tuple[timedelta, datetime]] = {}
 
     def start(self) -> None:
         self._time_to_sweep.set()
@@ -85,9 +94,11 @@ class Sweeper:
             and due[incarnation].head == head
             and (look_at is None or look_at > now)
         }
+        self._failed = {key: pause for key, pause in self._failed.items() if key in due}
         for incarnation, board in due.items():
             if not (
                 incarnation in self._passed_over
+                or (incarnation in self._failed and self._failed[incarnation][1] > now)
                 or incarnation in self._resuming
                 or self._residents.is_following(board.board_id, incarnation)
             ):
@@ -95,14 +106,26 @@ class Sweeper:
                 self._chores.start(self._attend(board))
 
     async def _attend(self, board: StoredBoard) -> None:
+        async with self._slots:
+            # Boards whose `rules` never answer must not keep every slot.
+            await asyncio.wait([self._chores.start(self._try(board))], timeout=SLOT_SECONDS)
+
+    async def _try(self, board: StoredBoard) -> None:
         try:
-            async with self._slots:
-                await self._resume(board.board_id)
-        except (UnknownBoardError, BoardDeletedError):
-            pass
+            await self._resume(board.board_id)
         except Exception as error:
-            logger.warning("cannot resume board %r: %r", board.board_id, describe(error))
-            look_at = self._clock.now() + PAUSE_AFTER_FAILURE
-            self._passed_over[board.incarnation] = board.head, look_at
+            # A board deleted since the sweep is no fault, and is never seen a second time.
+            gone = isinstance(error, UnknownBoardError | BoardDeletedError)
+            if not gone or board.incarnation in self._failed:
+                logger.warning("cannot resume board %r: %r", board.board_id, describe(error))
+            if not isinstance(error, StoreUnavailableError):
+                self._pause(board.incarnation)
+        else:
+            self._failed.pop(board.incarnation, None)
         finally:
             self._resuming.discard(board.incarnation)
+
+    def _pause(self, incarnation: int) -> None:
+        last = self._failed.get(incarnation)
+        pause = FIRST_PAUSE if last is None else min(2 * last[0], LONGEST_PAUSE)
+        self._failed[incarnation] = pause, self._clock.now() + pause

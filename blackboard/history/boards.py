@@ -12,6 +12,7 @@ from blackboard.history.commits import from_microseconds
 from blackboard.history.log import find_board
 from blackboard.stores.base import Store, StoredBoard, opened
 from blackboard.stores.outage import persist
+from blackboard.tasks import complete
 
 PAGE_BOARDS = 1_000
 
@@ -41,9 +42,16 @@ async def list_boards(
 async def delete_board(store: Store, board_id: str) -> None:
     """Remove a board and its log for good. Whoever is attached gets BoardDeletedError."""
     async with opened(store, create=False):
-        incarnation = await find_board(store, board_id)
-        await persist(store, store.delete, incarnation)
+        await delete_log(store, await find_board(store, board_id))
+
+
+async def delete_log(store: Store, incarnation: int) -> None:
+    async def attempt() -> None:
+        await store.delete(incarnation)
         store.announce(incarnation, None)
+
+    # A store's poll need not see its own changes, so no cancellation may come between the two.
+    await persist(store, lambda: complete(attempt()))
 
 
 async def stored_boards(
