@@ -2,34 +2,32 @@
 
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import aclosing
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import httpx2
-import msgspec
 
 from blackboard.core.agents import Notification, TurnHandler
 from blackboard.core.arguments import (
     Duration,
-    check_callable,
     check_duration,
     check_integer,
     check_name,
     check_names,
     check_timeout,
 )
-from blackboard.core.errors import RunClosedError
+from blackboard.core.errors import ArgumentTypeError, RunClosedError
 from blackboard.core.events import Event, event_union
 from blackboard.core.outcomes import RunOutcome
 from blackboard.core.state import outcome_of
 from blackboard.http import wire
 from blackboard.http.access import check_token
-from blackboard.http.connection import Connection
+from blackboard.http.connection import Connection, check_headers, decode
 from blackboard.http.remote_board import RemoteBoard
 from blackboard.http.remote_turns import insist, take_turns
 from blackboard.stores.base import DEFAULT_OUTAGE_TIMEOUT
 from blackboard.tasks import complete
 
-_decode_event = msgspec.json.Decoder(event_union(Any)).decode
+_ANY_EVENT = event_union(Any)
 
 
 class BoardClient(RemoteBoard):
@@ -51,7 +49,7 @@ class BoardClient(RemoteBoard):
         outage_timeout: Duration = DEFAULT_OUTAGE_TIMEOUT,
     ) -> None:
         board_id, agent = check_name(board_id, "board_id"), check_name(agent, "an agent's name")
-        sent = dict(headers or {})
+        sent = check_headers({} if headers is None else headers)
         if token is not None:
             sent["authorization"] = f"Bearer {check_token(token)}"
         patience = check_duration(outage_timeout, "outage_timeout").total_seconds()
@@ -85,7 +83,7 @@ class BoardClient(RemoteBoard):
             _listed(writes_to, "writes_to"),
             _listed(reads_from, "reads_from"),
             None if retries is None else check_integer(retries, "retries"),
-            skip_failed,
+            None if skip_failed is None else bool(skip_failed),
             check_timeout(timeout),
             check_timeout(lease, "lease"),
             agent=self.agent,
@@ -96,7 +94,8 @@ class BoardClient(RemoteBoard):
         self, handler: TurnHandler, *, subscribes_to: Iterable[str] | None = None
     ) -> RunOutcome:
         """Join, and take this agent's turns until the run ends, waiting out any outage."""
-        check_callable(handler, "handler")
+        if not callable(handler):
+            raise ArgumentTypeError(f"handler must be callable, not {type(handler).__name__}")
         regions = _listed(subscribes_to, "subscribes_to")
         while True:
             try:
@@ -121,7 +120,7 @@ class BoardClient(RemoteBoard):
             async for kind, data in stream:
                 if kind == "closed":
                     return
-                note = msgspec.json.decode(data, type=Notification)
+                note: Notification = decode(data, Notification)
                 query["after"] = note.notification_id
                 yield note
 
@@ -138,7 +137,7 @@ class BoardClient(RemoteBoard):
             async for kind, data in stream:
                 if kind == "closed":
                     return
-                event = cast(Event, _decode_event(data))
+                event: Event = decode(data, _ANY_EVENT)
                 query["from_sequence"] = event.sequence + 1
                 yield event
 

@@ -1,18 +1,27 @@
 """A client's requests and streams, sent again until the server answers."""
 
 import asyncio
+import re
+import ssl
 import time
 from collections.abc import AsyncGenerator, Callable, Mapping
-from typing import Any
+from contextlib import aclosing
+from functools import cache
+from typing import Any, cast
 from urllib.parse import quote
 
 import httpx2
 import msgspec
 
-from blackboard.core.errors import ArgumentError, DetachedError, StoreUnavailableError
+from blackboard.core.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    DetachedError,
+    StoreUnavailableError,
+)
 from blackboard.core.limits import MAX_COMMIT_BYTES
 from blackboard.http.errors import RemoteError, exception_for
-from blackboard.http.retries import is_passing, pause_after, shared_tls
+from blackboard.http.retries import is_passing, pause_after
 from blackboard.http.wire import ErrorAnswer
 
 # Longer than a server takes to give up on its store, so that its own answer arrives.
@@ -20,8 +29,40 @@ ANSWER_TIMEOUT = httpx2.Timeout(45, connect=5, pool=None)
 # A stream is pinged every ten seconds.
 STREAM_TIMEOUT = httpx2.Timeout(35, connect=5, pool=None)
 LONGEST_PAUSE_SECONDS = 2.0
+# A stream that says nothing has to last this long before an outage counts as over.
+HEALTHY_STREAM_SECONDS = 1.0
 
 _NEVER_SENT = (httpx2.ConnectError, httpx2.ConnectTimeout)
+_HEADER_NAME = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
+_HEADER_VALUE = re.compile(r"[\t -~]*")
+
+
+@cache
+def shared_tls() -> ssl.SSLContext:
+    """Loading the certificates takes long enough to stall the event loop, so it is done once."""
+    return httpx2.create_ssl_context()
+
+
+def check_headers(headers: object) -> dict[str, str]:
+    """Headers fit to send. They hold secrets, which the HTTP library's own errors would quote."""
+    if not isinstance(headers, Mapping):
+        raise ArgumentTypeError(f"headers must be a dict, not {type(headers).__name__}")
+    for name, value in headers.items():
+        if not isinstance(name, str) or not _HEADER_NAME.fullmatch(name):
+            raise ArgumentError("a header's name must be one word, such as X-Api-Key")
+        if not isinstance(value, str) or not _HEADER_VALUE.fullmatch(value.strip()):
+            raise ArgumentError(f"header {name!r} must be one line of printable ASCII")
+    return {name.lower(): value.strip() for name, value in headers.items()}
+
+
+def parse_url(text: object) -> httpx2.URL | None:
+    """None: it is no http or https address."""
+    try:
+        url = httpx2.URL(text.strip() if isinstance(text, str) else "")
+        usable = url.scheme in ("http", "https") and url.host and 0 <= (url.port or 0) < 2**16
+    except (httpx2.InvalidURL, UnicodeError):
+        return None
+    return url if usable else None
 
 
 def segment(name: str) -> str:
@@ -29,10 +70,15 @@ def segment(name: str) -> str:
     return quote(name, safe="") if name.strip(".") else "%2E" * len(name)
 
 
+class _StreamError(msgspec.Struct):
+    status: int
+
+
 class _Patience:
-    def __init__(self, place: str, seconds: float) -> None:
+    def __init__(self, place: str, seconds: float, writes: bool) -> None:
         self._place = place
         self._seconds = seconds
+        self._writes = writes
         self._in_doubt = False
         self._failures = 0
         self._deadline = 0.0
@@ -41,15 +87,15 @@ class _Patience:
         if not self._failures:
             self._deadline = time.monotonic() + self._seconds
         self._failures += 1
-        self._in_doubt |= in_doubt
+        self._in_doubt |= in_doubt and self._writes
         left = self._deadline - time.monotonic()
         if left <= 0:
-            fate = "may have landed" if self._in_doubt else "did not land"
-            raise StoreUnavailableError(
-                f"cannot reach {self._place}: {why} (tried for {self._seconds:g} s); "
-                f"the request {fate}",
-                self._in_doubt,
-            )
+            message = f"cannot reach {self._place}: {why} (tried for {self._seconds:g} s)"
+            if self._writes:
+                message += "; the request " + (
+                    "may have landed" if self._in_doubt else "did not land"
+                )
+            raise StoreUnavailableError(message, self._in_doubt)
         pause = pause_after(self._failures, retry_after, LONGEST_PAUSE_SECONDS)
         await asyncio.sleep(min(pause, left))
 
@@ -74,15 +120,18 @@ class Connection:
         http_client: httpx2.AsyncClient | None,
         outage_timeout: float,
     ) -> None:
-        try:
-            url = httpx2.URL(base_url.strip())
-        except (httpx2.InvalidURL, AttributeError):
-            url = httpx2.URL()
-        if url.scheme not in ("http", "https") or not url.host or url.query or url.fragment:
+        url = parse_url(base_url)
+        if url is None or "?" in base_url or "#" in base_url:
             raise ArgumentError("base_url must be like http://host:port or https://host/prefix")
         self.place = f"{url.scheme}://{url.netloc.decode()}"
         self._prefix = f"{str(url).rstrip('/')}/boards/{segment(board_id)}"
         self._headers = {"content-type": "application/json", **headers}
+        if not isinstance(http_client, httpx2.AsyncClient | None):
+            kind = type(http_client)
+            raise ArgumentTypeError(
+                f"http_client must be an httpx2.AsyncClient, not {kind.__module__}.{kind.__name__}"
+            )
+        self._closed = False
         self._owns_client = http_client is None
         self._client = http_client or httpx2.AsyncClient(
             verify=shared_tls(), limits=httpx2.Limits(max_connections=None)
@@ -90,6 +139,7 @@ class Connection:
         self._outage_timeout = outage_timeout
 
     async def close(self) -> None:
+        self._closed = True
         if self._owns_client:
             await self._client.aclose()
 
@@ -98,7 +148,7 @@ class Connection:
     ) -> httpx2.Response:
         """A success, or a refusal of a write. Anything else is raised."""
         content = None if body is None else msgspec.json.encode(body)
-        patience = _Patience(self.place, self._outage_timeout)
+        patience = _Patience(self.place, self._outage_timeout, writes=method != "GET")
         while True:
             self._require_open()
             try:
@@ -110,58 +160,81 @@ class Connection:
                     headers=self._headers,
                     timeout=ANSWER_TIMEOUT,
                 )
-            except httpx2.TransportError as error:
-                sent = method != "GET" and not isinstance(error, _NEVER_SENT)
-                await patience.pause(_describe(error), sent)
+            except (httpx2.TransportError, httpx2.DecodingError) as error:
+                await patience.pause(_describe(error), not isinstance(error, _NEVER_SENT))
                 continue
             if response.is_success or _is_refusal(response):
                 return response
             await patience.pause_after(response)
 
     async def events(
-        self, path: str, query: Callable[[], Mapping[str, Any]]
+        self, path: str, query: Callable[[], Mapping[str, Any]], *, once: bool = False
     ) -> AsyncGenerator[tuple[str, str], None]:
-        """Each event's kind and data. After a break it connects again, with a new `query()`."""
-        patience = _Patience(self.place, self._outage_timeout)
+        """Each event's kind and data. After a break it connects again, with a new `query()`.
+
+        `once`: the stream has one event, and is read to its end so that the connection is kept.
+        """
+        patience = _Patience(self.place, self._outage_timeout, writes=False)
         while True:
             self._require_open()
+            opened_at = None
+            failure: httpx2.Response | str = "the stream ended"
             try:
-                async with self._client.sse(
-                    self._prefix + path,
-                    params=_present(query()),
-                    headers=self._headers,
-                    timeout=STREAM_TIMEOUT,
-                    max_event_size=MAX_COMMIT_BYTES,
-                ) as source:
-                    if not source.response.is_success:
-                        await source.response.aread()
-                        await patience.pause_after(source.response)
-                        continue
-                    patience.renew()
-                    async for event in source:
-                        if event.event == "error":
-                            status = msgspec.json.decode(event.data)["status"]
-                            await patience.pause_after(httpx2.Response(status, text=event.data))
-                            break
-                        yield event.event, event.data
+                async with (
+                    self._client.sse(
+                        self._prefix + path,
+                        params=_present(query()),
+                        headers=self._headers,
+                        timeout=STREAM_TIMEOUT,
+                        max_event_size=MAX_COMMIT_BYTES,
+                    ) as source,
+                    aclosing(cast(AsyncGenerator[Any, None], aiter(source))) as stream,
+                ):
+                    if source.response.is_success:
+                        opened_at = time.monotonic()
+                        async for event in stream:
+                            if event.event == "error":
+                                status = decode(event.data, _StreamError).status
+                                failure = httpx2.Response(status, text=event.data)
+                                break
+                            if once:
+                                await anext(stream, None)
+                            patience.renew()
+                            yield event.event, event.data
                     else:
-                        await patience.pause("the stream ended", False)
+                        await source.response.aread()
+                        failure = source.response
             except httpx2.SSEError as error:
-                raise RemoteError(200, "bad_answer", f"{self.place}: {error}") from error
-            except httpx2.TransportError as error:
-                await patience.pause(_describe(error), False)
+                raise _bad_answer(200, error) from None
+            except (httpx2.TransportError, httpx2.DecodingError) as error:
+                failure = _describe(error)
+            self._require_open()
+            if opened_at is not None and time.monotonic() - opened_at > HEALTHY_STREAM_SECONDS:
+                patience.renew()
+            if isinstance(failure, str):
+                await patience.pause(failure, False)
+            else:
+                await patience.pause_after(failure)
 
     def _require_open(self) -> None:
-        if self._client.is_closed:
+        if self._closed or self._client.is_closed:
             raise DetachedError("this BoardClient has been closed")
 
 
-def decode(response: httpx2.Response, kind: Any) -> Any:
+def decode(answer: httpx2.Response | str, kind: Any) -> Any:
+    """A response's body, or an event's data."""
+    status, data = (
+        (200, answer) if isinstance(answer, str) else (answer.status_code, answer.content)
+    )
     try:
-        return msgspec.json.decode(response.content, type=kind)
-    except msgspec.DecodeError as error:
-        detail = f"the answer is not a board server's ({error}); check base_url"
-        raise RemoteError(response.status_code, "bad_answer", detail) from None
+        return msgspec.json.decode(data, type=kind)
+    except (msgspec.DecodeError, ValueError) as error:
+        raise _bad_answer(status, error) from None
+
+
+def _bad_answer(status: int, error: Exception) -> RemoteError:
+    detail = f"the answer is not a board server's ({error}); check base_url"
+    return RemoteError(status, "bad_answer", detail)
 
 
 def _present(query: Mapping[str, Any]) -> dict[str, Any]:

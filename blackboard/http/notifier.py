@@ -5,6 +5,7 @@ import inspect
 import logging
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import nullcontext
+from contextvars import ContextVar
 from itertools import count
 from typing import TypeAlias
 
@@ -14,12 +15,24 @@ import msgspec
 from blackboard.control.attempts import UndeliverableError
 from blackboard.core.agents import Notification
 from blackboard.core.arguments import Duration, check_duration
-from blackboard.http.retries import LONGEST_PAUSE_SECONDS, is_passing, pause_after, shared_tls
+from blackboard.core.errors import ArgumentTypeError
+from blackboard.http.connection import check_headers, parse_url, shared_tls
+from blackboard.http.retries import LONGEST_PAUSE_SECONDS, is_passing, pause_after
 
 logger = logging.getLogger("blackboard")
 
 Headers: TypeAlias = Mapping[str, str]
 HeaderSource: TypeAlias = Headers | Callable[[str, Notification], Headers | Awaitable[Headers]]
+
+# Only the status matters. A short body is read too, so that the connection can be kept.
+MAX_READ_BYTES = 4_096
+
+_is_posting = ContextVar("blackboard is posting", default=False)
+
+
+def _is_not_about_an_address(record: logging.LogRecord) -> bool:
+    """httpx2 logs the whole URL of each request, and an agent's address can hold a secret."""
+    return not _is_posting.get()
 
 
 class HttpNotifier:
@@ -36,19 +49,29 @@ class HttpNotifier:
         timeout: Duration = 10,
         client: httpx2.AsyncClient | None = None,
     ) -> None:
-        self._headers = headers or {}
+        if not isinstance(client, httpx2.AsyncClient | None):
+            kind = type(client)
+            raise ArgumentTypeError(
+                f"client must be an httpx2.AsyncClient, not {kind.__module__}.{kind.__name__}"
+            )
+        logging.getLogger("httpx2").addFilter(_is_not_about_an_address)
+        self._headers = headers if callable(headers) else check_headers(headers or {})
         self._timeout = check_duration(timeout, "timeout", positive=True).total_seconds()
         self._client = client
 
     async def __call__(self, address: str, note: Notification) -> None:
         # Addresses can hold secrets and errors go into the log, so no message quotes one.
+        url = parse_url(address)
+        if url is None:
+            raise UndeliverableError("its address is not like http://host:port/path")
         for failures in count(1):
             retry_after = None
             try:
-                response = await self._post(address, note)
-            except (httpx2.InvalidURL, httpx2.UnsupportedProtocol, httpx2.LocalProtocolError):
-                raise UndeliverableError("its address or headers are not valid HTTP") from None
-            except (httpx2.TransportError, TimeoutError) as error:
+                async with asyncio.timeout(self._timeout):
+                    response = await self._post(url, note, await self._headers_for(address, note))
+            except httpx2.LocalProtocolError:
+                raise UndeliverableError("its headers are not valid HTTP") from None
+            except (httpx2.HTTPError, TimeoutError) as error:
                 why = type(error).__name__
             else:
                 if response.is_success:
@@ -63,17 +86,27 @@ class HttpNotifier:
                 )
             await asyncio.sleep(pause_after(failures, retry_after, LONGEST_PAUSE_SECONDS))
 
-    async def _post(self, address: str, note: Notification) -> httpx2.Response:
-        found = self._headers(address, note) if callable(self._headers) else self._headers
-        extra = await found if inspect.isawaitable(found) else found
+    async def _headers_for(self, address: str, note: Notification) -> Headers:
+        if not callable(self._headers):
+            return self._headers
+        found = self._headers(address, note)
+        return check_headers(await found if inspect.isawaitable(found) else found)
+
+    async def _post(self, url: httpx2.URL, note: Notification, headers: Headers) -> httpx2.Response:
         body = {**msgspec.structs.asdict(note), "regions": sorted(note.regions)}
-        async with (
-            asyncio.timeout(self._timeout),
-            nullcontext(self._client)
-            if self._client
-            else httpx2.AsyncClient(verify=shared_tls()) as client,
-            client.stream("POST", address, json=body, headers=extra, timeout=None) as response,
-        ):
-            if response.headers.get("content-length") == "0" or response.status_code == 204:
-                await response.aread()
-            return response
+        posting = _is_posting.set(True)
+        try:
+            async with (
+                nullcontext(self._client)
+                if self._client
+                else httpx2.AsyncClient(verify=shared_tls()) as client,
+                client.stream("POST", url, json=body, headers=headers, timeout=None) as response,
+            ):
+                length = response.headers.get("content-length", "")
+                is_short = length.isdecimal() and int(length) <= MAX_READ_BYTES
+                if self._client and (is_short or response.status_code == 204):
+                    async for _ in response.aiter_raw():
+                        pass
+                return response
+        finally:
+            _is_posting.reset(posting)

@@ -1,12 +1,8 @@
 """When, and how soon, an HTTP request is worth sending again."""
 
 import random
-import ssl
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
-from functools import cache
-
-import httpx2
 
 FIRST_PAUSE_SECONDS = 0.1
 LONGEST_PAUSE_SECONDS = 30.0
@@ -27,12 +23,7 @@ def _seconds_until(retry_after: str) -> float:
     try:
         if retry_after[:1].isdigit():
             return float(retry_after)
-        return (parsedate_to_datetime(retry_after) - datetime.now(UTC)).total_seconds()
+        when = parsedate_to_datetime(retry_after)
+        return (when.replace(tzinfo=when.tzinfo or UTC) - datetime.now(UTC)).total_seconds()
     except (ValueError, TypeError, OverflowError):
         return 0
-
-
-@cache
-def shared_tls() -> ssl.SSLContext:
-    """Loading the certificates takes long enough to stall the event loop, so it is done once."""
-    return httpx2.create_ssl_context()
