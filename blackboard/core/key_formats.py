@@ -1,10 +1,11 @@
 """Forester's dump formats, and plain JSON objects, as the contents of a Keys region."""
 
-from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, NamedTuple, TypeAlias, cast, get_args
 
 import msgspec
 
+from blackboard.core.arguments import check_name
 from blackboard.core.errors import ArgumentError, FileFormatError, listing
 from blackboard.core.results import KeyEntry, KeyState
 from blackboard.core.strict_json import parse_json
@@ -17,6 +18,7 @@ _SCALAR_TAGS = {"String": str, "Bool": bool}
 
 
 class Parsed(NamedTuple):
+    name: str
     contents: Contents
     guessed_tagged: bool = False
 
@@ -33,29 +35,45 @@ def unlocked(values: Mapping[str, object]) -> Contents:
     return {key: (KeyState.UNLOCKED, value) for key, value in values.items()}
 
 
-def parse_keys(text: str, name: str, keys_format: KeysFormat) -> Parsed:
+def check_format(keys_format: str) -> KeysFormat:
     if keys_format not in get_args(KeysFormat):
-        raise ArgumentError(f"format must be one of {listing(get_args(KeysFormat))}")
+        raise ArgumentError(
+            f"format must be one of {listing(get_args(KeysFormat))}, not {keys_format!r:.100}"
+        )
+    return cast(KeysFormat, keys_format)
+
+
+def parse_keys(text: str, name: str, keys_format: KeysFormat) -> Parsed:
+    check_format(keys_format)
     document = parse_json(text, name)
     if not isinstance(document, dict):
         raise FileFormatError(f"{name} must hold a JSON object of keys and their values")
     if keys_format == "plain" or (keys_format == "auto" and not _looks_like_dump(document)):
-        return Parsed(unlocked(document))
+        _check_keys(document, name)
+        return Parsed(name, unlocked(document))
     contents = _read_dump(document, name)
     if keys_format == "current":
-        return Parsed(contents)
+        return Parsed(name, contents)
     untagged: Contents = {}
     for key, (state, value) in contents.items():
         try:
             untagged[key] = state, None if state is KeyState.TAKEN else _untag(value)
         except (ValueError, RecursionError):
             if keys_format == "auto":
-                return Parsed(contents)
+                return Parsed(name, contents)
             raise FileFormatError(
                 f'{name}: the value of {key!r} is not tagged, as {{"String": "a"}} is'
             ) from None
     any_value = any(state is not KeyState.TAKEN for state, _ in contents.values())
-    return Parsed(untagged, keys_format == "auto" and any_value)
+    return Parsed(name, untagged, keys_format == "auto" and any_value)
+
+
+def _check_keys(keys: Iterable[str], name: str) -> None:
+    try:
+        for key in keys:
+            check_name(key, "a key")
+    except ArgumentError as error:
+        raise FileFormatError(f"{name}: {error}") from None
 
 
 def _looks_like_dump(document: dict[str, Any]) -> bool:
@@ -77,6 +95,7 @@ def _read_dump(document: dict[str, Any], name: str) -> Contents:
     if not isinstance(storage, dict) or len(document) > 1:
         raise FileFormatError(f'{name}: a dump is {{"storage": {{…}}}} and no more{way_out}')
     contents: Contents = {}
+    _check_keys(storage, name)
     for key, entry in storage.items():
         if entry == "Taken":
             contents[key] = KeyState.TAKEN, None

@@ -54,7 +54,8 @@ def _locate(text: str) -> json.JSONDecodeError:
         elif token["colon"]:
             key = json.loads(token["text"])
             if key in open_objects[-1]:
-                return json.JSONDecodeError(f"the key {key!r} is repeated", text, token.start())
+                problem = f"the key {key!r:.300} is repeated"
+                return json.JSONDecodeError(problem, text, token.start())
             open_objects[-1].add(key)
         elif not token["text"]:
             return json.JSONDecodeError(f"JSON has no {token[0]}", text, token.start())
@@ -67,6 +68,10 @@ def _hint(text: str, position: int) -> str:
         return " (JSON has no comments)"
     if ahead.startswith(("'", "\u201c", "\u201d")):
         return ' (JSON strings take straight double quotes: ")'
+    if ahead.startswith("```"):
+        return " (remove the Markdown fence around the JSON)"
+    if ahead[:1].isspace() and not ahead[0].isascii():
+        return f" (U+{ord(ahead[0]):04X} only looks like a space)"
     if ahead.startswith(("}", "]")) and text[:position].rstrip().endswith(","):
         return " (remove the comma before it)"
     return ""

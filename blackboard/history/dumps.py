@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
@@ -11,12 +12,12 @@ from anyio.to_thread import run_sync
 
 from blackboard.core.agent_keys import AgentKeys
 from blackboard.core.agents import AgentBoard
-from blackboard.core.arguments import check_name
 from blackboard.core.commands import KeyCommand, Lock, MarkTaken, Put
 from blackboard.core.errors import (
-    ArgumentError,
     ArgumentTypeError,
+    ContentError,
     FileFormatError,
+    ReadNotPermittedError,
     UndeclaredRegionError,
     listing,
 )
@@ -44,6 +45,10 @@ OpeningKeys: TypeAlias = Mapping[str, Mapping[str, object] | str | os.PathLike[s
 
 async def dump_keys(keys: KeysReader | AgentKeys, destination: File) -> None:
     """Write a region in Forester's current format. A path is replaced atomically."""
+    if not isinstance(keys, KeysReader | AgentKeys):
+        raise ArgumentTypeError(
+            f"dump_keys takes reader.keys(region) or board.keys(region), not {type(keys).__name__}"
+        )
     text = keys.dumps() if isinstance(keys, KeysReader) else await keys.dumps()
     async with writing(destination) as write:
         await write(text.encode())
@@ -56,11 +61,39 @@ async def load_keys(
 
     Keys that the file does not name stay as they are.
     """
+    if not hasattr(board, "check"):
+        raise ArgumentTypeError(
+            "load_keys takes an AgentBoard, such as model.control.as_agent(name), "
+            f"not {type(board).__name__}"
+        )
+    parsed = await parse_file(source, format)
+    if parsed.guessed_tagged:
+        warnings.warn(explain_guess(parsed, "format='current'"), stacklevel=2)
+    return await put_parsed(board, region, parsed)
+
+
+async def parse_file(source: File, keys_format: KeysFormat) -> Parsed:
     async with reading(source) as (stream, name):
-        parsed = await run_sync(_parse, stream, name, format)
-    _warn_of_guess(parsed, name, "format='current'")
-    result = await board.commit(list(_commands(region, parsed.contents)))
+        return await run_sync(_parse, stream, name, keys_format)
+
+
+async def put_parsed(board: AgentBoard, region: str, parsed: Parsed) -> list[str] | Refusal:
+    if not parsed.contents:
+        # An empty group names no region, so a wrong name would pass unnoticed.
+        with suppress(ReadNotPermittedError):
+            await board.keys(region).list()
+    try:
+        result = await board.commit(list(_commands(region, parsed.contents)))
+    except ContentError as error:
+        raise FileFormatError(f"{parsed.name}: {error}") from None
     return list(parsed.contents) if isinstance(result, list) else result
+
+
+def explain_guess(parsed: Parsed, option: str) -> str:
+    return (
+        f"{parsed.name} was read in Forester's older, tagged format, as every value looks tagged. "
+        f"To keep the values as they are written, use {option}; the format 'tagged' silences this."
+    )
 
 
 def opening_keys(rules: Rules, keys: OpeningKeys | None) -> list[KeyCommand]:
@@ -89,28 +122,14 @@ def _opening_contents(region: str, source: object) -> Contents:
     name = os.fspath(source.path)
     with Path(name).open("rb") as stream:
         parsed = _parse(stream, name, source.format)
-    _warn_of_guess(parsed, name, "KeysFile(path, format='current')")
+    if parsed.guessed_tagged:
+        # Past opening_keys and create_model, to their caller.
+        warnings.warn(explain_guess(parsed, "KeysFile(path, format='current')"), stacklevel=4)
     return parsed.contents
 
 
 def _parse(stream: BinaryIO, name: str, keys_format: KeysFormat) -> Parsed:
-    parsed = parse_keys(read_text(stream, name, max_bytes=MAX_FILE_BYTES), name, keys_format)
-    try:
-        for key in parsed.contents:
-            check_name(key, "a key")
-    except ArgumentError as error:
-        raise FileFormatError(f"{name}: {error}") from None
-    return parsed
-
-
-def _warn_of_guess(parsed: Parsed, name: str, option: str) -> None:
-    if parsed.guessed_tagged:
-        warnings.warn(
-            f"{name} was read in Forester's older, tagged format, as every value looks tagged. "
-            f"To keep the values as they are written, use {option} (on the command line, "
-            "--format current); the format 'tagged' silences this.",
-            stacklevel=3,
-        )
+    return parse_keys(read_text(stream, name, max_bytes=MAX_FILE_BYTES), name, keys_format)
 
 
 def _commands(region: str, contents: Contents) -> Iterator[KeyCommand]:
