@@ -13,6 +13,7 @@ from blackboard.cli.demo.command import demo
 from blackboard.cli.diff import diff
 from blackboard.cli.failures import reported_plainly
 from blackboard.cli.fork import fork
+from blackboard.cli.keys import keys
 from blackboard.cli.log import log
 from blackboard.cli.show import show
 from blackboard.cli.terminal import say
@@ -29,6 +30,7 @@ app = typer.Typer(
 )
 for _command in demo, boards, log, show, diff, why, fork, export, import_, verify, delete:
     app.command(_command.__name__.removesuffix("_"))(_command)
+app.add_typer(keys)
 
 
 def _show_version(wanted: bool) -> None:

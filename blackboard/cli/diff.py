@@ -78,11 +78,12 @@ def _show_differences(found: BoardDiff) -> None:
             say(sign, f" {region.kind} {region.name}")
     for name, group in groupby(found.differences, attrgetter("region")):
         differences = list(group)
+        by_key = differences[0].key is not None
         rows: list[Row] = [
-            (sign, *held(side))
+            (sign, *([difference.key or ""] if by_key else []), *held(side))
             for difference in differences
             for sign, side in ((_REMOVED, difference.before), (_ADDED, difference.after))
             if side is not None
         ]
         heading(name, counted(len(differences), "difference"))
-        show_table(("", "At", "Writer", "Content"), rows, _CELL_CHARACTERS)
+        show_table(("", *["Key"] * by_key, "At", "Writer", "Content"), rows, _CELL_CHARACTERS)

@@ -12,10 +12,23 @@ MAX_DESCRIPTION_CHARACTERS = 160
 _STYLES: dict[type[events.Event], Style] = {
     events.Contributed: "green",
     events.PremiseSet: "green",
+    **dict.fromkeys(events.KeyEvent.__subclasses__(), "green"),
+    events.KeyClaimExpired: "yellow",
     events.WriteRefused: "yellow",
     events.TurnFailed: "red",
     events.RunOpened: "cyan",
     events.RunClosed: "cyan",
+}
+_KEY_VERBS = {
+    "put": "put",
+    "push": "pushed to",
+    "lock": "locked",
+    "unlock": "unlocked",
+    "take": "took",
+    "delete": "deleted",
+    "claim": "claimed",
+    "renew": "renewed the claim on",
+    "release": "released",
 }
 
 
@@ -43,6 +56,8 @@ def _describe(event: events.Event) -> str:
             return f"{event.region} opened as {_preview(event.value)}"
         case events.PremiseSet():
             return f"{event.writer} set {event.region} v{event.version}: {_preview(event.value)}"
+        case events.KeyEvent():
+            return _describe_key_change(event)
         case events.WriteRefused():
             return f"{event.writer} may not write {event.region} ({event.cause}): {event.reason}"
         case events.TurnStarted():
@@ -75,6 +90,24 @@ def _describe(event: events.Event) -> str:
             fields = msgspec.structs.asdict(event)
             own = [name for name in fields if name not in events.Event.__struct_fields__]
             return " ".join(f"{name}={_preview(fields[name])}" for name in own)
+
+
+def _describe_key_change(event: events.KeyEvent) -> str:
+    place = f"{event.region}[{event.key}]"
+    done = f"{event.writer} {_KEY_VERBS.get(event.operation)} {place}"
+    match event:
+        case events.KeyClaimExpired():
+            return f"the claim on {place} ran out"
+        case events.KeyPut(writer=None):
+            return f"{place} opened as {_preview(event.value)}"
+        case events.KeyEvent(writer=None):
+            return f"{place} opened {'locked' if event.operation == 'lock' else 'taken'}"
+        case events.KeyPut() | events.KeyPushed():
+            return f"{done}: {_preview(event.value)}"
+        case events.KeyClaimed() | events.KeyClaimRenewed():
+            return f"{done} for {(event.expires_at - event.at).total_seconds():g} s"
+        case _:
+            return done
 
 
 def _describe_limits(event: events.RunOpened) -> str:

@@ -3,7 +3,14 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from blackboard import BoardReader, Contribution, KeyEntry, PremiseState, UnsetPremiseError
+from blackboard import (
+    BoardReader,
+    Contribution,
+    KeyEntry,
+    KeyState,
+    PremiseState,
+    UnsetPremiseError,
+)
 from blackboard.cli.tables import Row, as_text
 from blackboard.cli.terminal import counted
 from blackboard.core.reader import state_of
@@ -33,7 +40,7 @@ def held(side: Side) -> Row:
         case PremiseState():
             return f"v{side.version}", side.writer or OPENING_WRITER, as_text(side.value)
         case KeyEntry():
-            return f"v{side.version} {side.state}", side.writer or "", as_text(side.value)
+            return f"v{side.version} {side.state}", side.writer or OPENING_WRITER, _value(side)
         case None:
             return ()
 
@@ -65,7 +72,40 @@ def _list_premise(reader: BoardReader, name: str, most: int | None) -> Listing:
     return Listing("", ("Version", "Writer", "Value"), [row])
 
 
+def _value(entry: KeyEntry) -> str:
+    return "" if entry.state is KeyState.TAKEN else as_text(entry.value)
+
+
+def _claims(reader: BoardReader, name: str) -> dict[str, str]:
+    """The holder of each claimed key, which need not exist."""
+    keys = reader.keys(name)
+    ever_used = sorted(state_of(reader).keys(name).by_key)
+    return {key: holder for key in ever_used if (holder := keys.claimed_by(key))}
+
+
+def _list_keys(reader: BoardReader, name: str, most: int | None) -> Listing:
+    keys, claims = reader.keys(name), _claims(reader, name)
+    names = sorted({*keys.list(), *claims})
+    summary = counted(len(names), "key")
+    if most is not None and len(names) > most:
+        summary = f"the first {most} of {summary} (--all shows every one)"
+    rows: list[Row] = []
+    for key in names[:most]:
+        claim = f", claimed by {claims[key]}" if key in claims else ""
+        if entry := keys.entry(key):
+            writer = entry.writer or OPENING_WRITER
+            rows.append((key, entry.state + claim, entry.version, writer, _value(entry)))
+        else:
+            rows.append((key, f"absent{claim}", 0, "", ""))
+    return Listing(summary, ("Key", "State", "Version", "Writer", "Value"), rows)
+
+
+def _keys_fields(reader: BoardReader, name: str) -> dict[str, Any]:
+    return {"entries": reader.keys(name).entries(), "claims": _claims(reader, name)}
+
+
 VIEWS: dict[str, View] = {
     "level": View(_list_level, lambda reader, name: {"contributions": reader.read_level(name)}),
     "premise": View(_list_premise, lambda reader, name: {"state": _premise(reader, name)}),
+    "keys": View(_list_keys, _keys_fields),
 }

@@ -8,7 +8,7 @@ import typer
 from msgspec.structs import asdict
 
 import blackboard
-from blackboard import Cause, Explanation
+from blackboard import BoardChange, Cause, Explanation
 from blackboard.cli.arguments import AsJson, BoardId, StoreUrl
 from blackboard.cli.progress import progress_bar
 from blackboard.cli.region_kinds import OPENING_WRITER
@@ -46,7 +46,7 @@ def why(
     rows: list[Row] = [
         (
             cause.change.sequence,
-            cause.change.writer or OPENING_WRITER,
+            _writer(cause.change),
             cause.change.region,
             (_woken_by(cause), "cyan"),
             as_text(cause.change.content),
@@ -68,6 +68,11 @@ def why(
             for change in explanation.premises
         ]
         show_table(("Write", "Writer", "Region", "Value"), premises)
+
+
+def _writer(change: BoardChange) -> str:
+    expiry = isinstance(change.content, dict) and change.content.get("operation") == "expire"
+    return change.writer or ("(expiry)" if expiry else OPENING_WRITER)
 
 
 def _woken_by(cause: Cause) -> str:
