@@ -10,6 +10,7 @@ from itertools import pairwise
 from msgspec import Struct, structs
 
 from blackboard import BoardChange, Conflict, Rejected, RejectionCause, Write, events, replay
+from tests.simulation import key_invariants
 from tests.simulation.workload import SUBSCRIPTIONS
 from tests.simulation.world import BOARD, NOT_LANDED, require
 
@@ -19,6 +20,9 @@ def of_kind(log, kind):
 
 
 def content_of(write):
+    if isinstance(write, events.KeyEvent):
+        value = {"value": write.value} if hasattr(write, "value") else {}
+        return {"key": write.key, "operation": write.operation, **value}
     return write.content if isinstance(write, events.Contributed | Write) else write.value
 
 
@@ -32,7 +36,7 @@ def changes_in(log):
 def writes_by_token(log):
     found = defaultdict(list)
     for event in of_kind(log, events.WriteEvent):
-        if event.writer is not None:
+        if event.writer is not None and not isinstance(event, events.KeyEvent):
             found[content_of(event)["token"]].append(event)
     return found
 
@@ -278,6 +282,9 @@ INVARIANTS = [
     a_lease_keeps_other_turns_out,
     a_run_ends_once_and_for_cause,
     readers_saw_only_what_landed,
+    key_invariants.a_value_goes_to_one_taker,
+    key_invariants.a_claim_keeps_others_out,
+    key_invariants.key_calls_were_told_the_truth,
 ]
 
 
@@ -299,6 +306,7 @@ def _fold(reader):
         "head": (state.head, state.committed, state.last_at),
         "writes": state.writes,
         "receipts": state.receipts,
+        "next expiry": state.claims.soonest(),
         "agents": _untied(state.agents),
         "runs": _untied([vars(run) for run in state.runs]),
         "regions": _untied({name: vars(history) for name, history in state.regions.items()}),
@@ -311,8 +319,8 @@ def _untied(part):
         part = structs.asdict(part)
     if isinstance(part, dict):
         return {
-            key: value if key in ("records", "first_with") else _untied(value)
+            key: value if key in ("records", "first_with", "by_key") else _untied(value)
             for key, value in part.items()
-            if key != "continues"
+            if key not in ("continues", "_claims")
         }
     return list(map(_untied, part)) if isinstance(part, list) else part

@@ -5,7 +5,7 @@ import logging
 from unittest.mock import patch
 
 from blackboard import RunLimits, events
-from tests.simulation import invariants
+from tests.simulation import invariants, key_invariants
 from tests.simulation.connection import LONGEST_LATENESS_SECONDS
 from tests.simulation.loop import VirtualLoop, seeded_library
 from tests.simulation.process import Process
@@ -113,6 +113,9 @@ class Scenario:
             survivors.append(self._start(self._application.agent_names, False, None))
             await survivors[-1].entered.wait()
         await self._eventually(
+            lambda: has_ended() or not key_invariants.is_claimed(log), "every claim ends"
+        )
+        await self._eventually(
             lambda: has_ended() or not invariants.undelivered(log), "what is owed is delivered"
         )
         limits = self._application.limits
@@ -138,6 +141,11 @@ class Scenario:
             process = self._start(names, is_fresh_run, RunLimits())
             await process.entered.wait()
             control = process.model.control
+            if is_fresh_run:
+                log = self._world.history.events
+                await self._eventually(
+                    lambda log=log: not key_invariants.is_claimed(log), "an old run's claim ends"
+                )
             await (control.settle() if is_fresh_run else control.abort("make way"))
             process.leaving.set()
             await process.task

@@ -6,7 +6,7 @@ from blackboard import StoreUnavailableError
 from blackboard.control import committer
 from blackboard.control.clock import Alarm
 from blackboard.control.task import ControlTask
-from blackboard.core.decide import ending, turns
+from blackboard.core.decide import ending, keys, turns
 from blackboard.core.events import RunClosed
 from blackboard.core.reader import BoardReader
 from blackboard.core.state import BoardState
@@ -23,8 +23,8 @@ watch = Watcher.watch
 cycle = ControlTask._cycle
 
 
-async def pause_forgetting_doubt(self, error, may_have_landed=False):
-    await pause(self, error)
+async def pause_forgetting_doubt(self, error, may_have_landed):
+    await pause(self, error, False)
 
 
 async def land_deciding_again_after_a_failure(log, commit):
@@ -84,6 +84,14 @@ BROKEN = {
     "an end that does not look for an earlier one": (
         (ending, "close", close_without_looking),
         "a run ends once",
+    ),
+    "a claim that refuses nobody": (
+        (keys, "_claim_refusal", lambda step, record: None),
+        "a claim keeps others out",
+    ),
+    "a take that does not look for an earlier one": (
+        (keys, "_REFUSED_WHILE", {"take": (None,)}),
+        "a value goes to one taker",
     ),
     "wake-ups with no poll underneath": (
         (Watcher, "watch", watch_without_polling),

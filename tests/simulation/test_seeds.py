@@ -22,6 +22,7 @@ def test_every_promise_holds_through_every_fault_and_ending():
             raise error
         tally += history.tally
     expected = [*FAULTS, "lost race", "reserves", "in doubt", "landed after the outage timeout"]
+    expected += ["refused as no_value", "refused as claimed", "refused as stale"]
     expected += [f"ends as {ending}" for ending in ENDINGS]
     assert [what for what in expected if not tally[what]] == []
 

@@ -11,17 +11,26 @@ from blackboard import (
     Accept,
     Agent,
     AgentFailedError,
+    Claim,
     DetachedError,
+    Fence,
+    Keys,
     Level,
     Premise,
+    Push,
+    Put,
     Reject,
+    Rejected,
+    Release,
+    Renew,
     RunClosedError,
     RunLimits,
     SetPremise,
     StoreUnavailableError,
+    Take,
     Write,
 )
-from tests.simulation.world import NOT_LANDED, Call, require
+from tests.simulation.world import NOT_LANDED, Call, KeyCall, require
 
 SEATS = 12
 LEASES = [0.3, 1, 3]
@@ -29,7 +38,7 @@ PREMISES = {"counter": {"count": 0}}
 SUBSCRIPTIONS = {
     "analyst": ["signals", "counter"],
     "critic": ["findings", "verdicts"],
-    "listener": ["findings", "seats"],
+    "listener": ["findings", "seats", "jobs"],
 }
 
 
@@ -58,6 +67,8 @@ class Application:
             Level("seats"),
             Level("facts", unique_by="fact"),
             Premise("counter"),
+            Keys("inbox"),
+            Keys("jobs"),
         ]
         self.limits = RunLimits(
             wall_clock=chance.choice([None, None, None, 2, 8]),
@@ -130,16 +141,36 @@ def increment(counter, token):
 
 async def send(process, token, commands, key=None):
     """Commit through that process, and record what the caller can conclude."""
-    world, model = process.world, process.model
-    call = Call(token, commands, world.head)
-    world.history.calls.append(call)
+    call = Call(token, commands, process.world.head)
+    process.world.history.calls.append(call)
+    await _make(process, call, _committing(process, commands, key))
+
+
+async def send_to_keys(process, token, commands, key=None, request=None):
+    """Like `send`, and returns the answer if the group landed."""
+    world = process.world
+    call = KeyCall(token, commands, world.head)
+    world.history.key_calls.append(call)
+    await _make(process, call, request or _committing(process, commands, key))
+    call.head_after = world.head
+    if isinstance(call.answer, Rejected):
+        world.note(process.name, f"refused as {call.answer.cause}")
+    return call.answer if isinstance(call.answer, list) else None
+
+
+def _committing(process, commands, key):
+    return process.model.control.commit(commands, writer="client", idempotency_key=key)
+
+
+async def _make(process, call, request):
+    world, model, token = process.world, process.model, call.token
     world.note(process.name, "sends", token)
     patience = None
     if world.strikes("cancelled writer", process.name):
         patience = world.chance.uniform(0, 0.03)
     try:
         async with asyncio.timeout(patience):
-            call.answer = await model.control.commit(commands, writer="client", idempotency_key=key)
+            call.answer = await request
     except TimeoutError:
         pass
     except StoreUnavailableError as error:
@@ -191,6 +222,42 @@ async def count_up(process):
     await send(process, token, [increment(process.model.reader.read_premise("counter"), token)])
 
 
+async def give(process):
+    token = process.world.token()
+    command = process.world.chance.choice([Put, Push, Push])
+    await send_to_keys(process, token, [command("inbox", "mail", {"token": token})])
+
+
+async def take(process):
+    """Waits for a value, and asks again through any process under the same idempotency key."""
+    world = process.world
+    token = world.token()
+
+    async def taking(peer):
+        inbox = peer.model.control.as_agent("client").keys("inbox")
+        taken = await inbox.take("mail", world.chance.choice([0, 0.4]), idempotency_key=token)
+        return [taken] if taken else taken
+
+    for peer in process, process.any_peer():
+        await send_to_keys(peer, token, [Take("inbox", "mail")], request=taking(peer))
+
+
+async def work_under_a_claim(process):
+    """Often outlasts its lease, and finishes through any process: the token holds the claim."""
+    world = process.world
+    lease = world.chance.choice(LEASES[:2])
+    claimed = await send_to_keys(process, world.token(), [Claim("jobs", "job", lease)])
+    if claimed:
+        fence = claimed[0].sequence
+        await world.pause(0.5)
+        if world.chance.random() < 0.3:
+            await send_to_keys(process, world.token(), [Renew("jobs", "job", fence, lease)])
+        token = world.token()
+        result = Put("jobs", "job", {"token": token, "fence": fence})
+        commands = [Fence("jobs", "job", fence), result, Release("jobs", "job", fence)]
+        await send_to_keys(process.any_peer(), token, commands[: world.chance.randint(2, 3)])
+
+
 async def catch_up(process):
     head = process.world.head
     await process.model.control.catch_up()
@@ -233,6 +300,9 @@ OPERATIONS = {
     take_seat: 15,
     state_fact: 8,
     count_up: 15,
+    give: 10,
+    take: 6,
+    work_under_a_claim: 10,
     catch_up: 6,
     retry: 3,
     register: 3,

@@ -52,6 +52,13 @@ class Call:
     """A list of Written, a refusal, NOT_LANDED, or None when the caller cannot know."""
 
 
+@dataclass
+class KeyCall(Call):
+    """A call on keys, whose refusal must have been true at some point while it lasted."""
+
+    head_after: int = 0
+
+
 NOT_LANDED = "not landed"
 
 
@@ -61,6 +68,7 @@ class History:
 
     events: list = field(default_factory=list)
     calls: list = field(default_factory=list)
+    key_calls: list = field(default_factory=list)
     returns: dict = field(default_factory=dict)
     """By token: the notification, the changes read and the commands that a turn returned."""
     sightings: list = field(default_factory=list)
