@@ -1,0 +1,104 @@
+"""`blackboard serve`."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import anyio
+import typer
+
+from blackboard import ArgumentError, Host, Keys, Rules, UnknownBoardError, open_store
+from blackboard.cli.arguments import StoreUrl
+from blackboard.cli.rules_option import RulesOption, import_rules
+from blackboard.cli.terminal import say
+from blackboard.control.host import RulesSource, rules_for
+from blackboard.core.arguments import check_name
+from blackboard.core.extras import needs_extra
+
+
+def serve(
+    store: StoreUrl,
+    port: Annotated[
+        int, typer.Option(metavar="N", min=0, max=65_535, help="0 takes any free port.")
+    ] = 8000,
+    address: Annotated[
+        str, typer.Option("--host", metavar="HOST", help="Other than loopback, needs --tokens.")
+    ] = "127.0.0.1",
+    rules: RulesOption = None,
+    tokens: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Require the bearer tokens in this file.")
+    ] = None,
+    forester: Annotated[
+        str | None,
+        typer.Option(metavar="BOARD:REGION", help="Serve these keys on Forester's /bb routes too."),
+    ] = None,
+) -> None:
+    """Serve a store's boards over HTTP, to agents that run elsewhere."""
+    with needs_extra("http", "serve"):
+        from blackboard.cli.web_server import listen, serve_until_stopped, url_of
+    from blackboard.http import BearerTokens, HttpNotifier, create_app
+    from blackboard.http.access import is_loopback
+
+    if tokens is None and not is_loopback(address):
+        raise ArgumentError(
+            f"--host {address} needs --tokens FILE: with no authentication, whoever reached the "
+            "port could read and write every board"
+        )
+    authenticate = None if tokens is None else BearerTokens.from_file(tokens)
+    keys = None if forester is None else _board_and_region(forester)
+    source = import_rules(rules)
+    if keys is not None:
+        source = _with_keys(source, *keys)
+    host = Host(open_store(store), rules=source, reach=HttpNotifier())
+    app = create_app(host, authenticate=authenticate, forester=keys)
+
+    async def run() -> None:
+        with listen(address, port) as listener:
+            async with host:
+                lines = [f"Serving on {url_of(listener)} (Ctrl-C stops it)"]
+                if tokens is None:
+                    lines.append("No --tokens: loopback only, and callers are who they say.")
+                if keys is not None:
+                    lines.append(await _prepare_forester(host, *keys))
+                if not await host.list_boards(limit=1):
+                    lines.append("The store has no boards yet; each is served once it is created.")
+                await serve_until_stopped(app, listener, lambda: _announce(lines))
+
+    anyio.run(run)
+
+
+def _announce(lines: list[str]) -> None:
+    for line in lines:
+        say(line)
+
+
+def _board_and_region(option: str) -> tuple[str, str]:
+    board_id, _, region = option.rpartition(":")
+    if not (board_id and region):
+        raise ArgumentError(f"--forester takes BOARD:REGION, as robot:memory, not {option!r}")
+    return check_name(board_id, "--forester's board"), check_name(region, "--forester's region")
+
+
+def _with_keys(source: RulesSource | None, forester_board: str, region: str) -> RulesSource:
+    """The same rules, with a Keys region on one board, which attaching then declares."""
+
+    async def rules(board_id: str) -> Rules:
+        found = await rules_for(source, board_id)
+        kinds = {each.name: each.kind for each in found.regions}
+        if board_id != forester_board or kinds.get(region) == "keys":
+            return found
+        if region in kinds:
+            raise ArgumentError(f"--forester needs a Keys region; {region!r} is a {kinds[region]}")
+        return replace(found, regions=(*found.regions, Keys(region)))
+
+    return rules
+
+
+async def _prepare_forester(host: Host, board_id: str, region: str) -> str:
+    try:
+        model = await host.get(board_id)
+    except UnknownBoardError:
+        model = await host.create(board_id, exist_ok=True)
+    model.reader.keys(region)  # Raises if the run ended before the region could be declared.
+    ended = "" if model.control.outcome() is None else " Its run has ended, so they only read."
+    return f"Forester's /bb routes serve {region!r} of board {board_id!r}.{ended}"
