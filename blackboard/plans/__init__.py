@@ -1,0 +1,44 @@
+"""A DAG of specialist agents that write only where they may, and claim only what they cite."""
+
+from blackboard.core.extras import needs_extra
+
+with needs_extra("plans", "blackboard.plans"):
+    from blackboard.plans.attempts import Attempt
+    from blackboard.plans.checking import check_plan
+    from blackboard.plans.layout import NodeStatus
+    from blackboard.plans.problems import PlanError, Problem
+    from blackboard.plans.results import PlanResult, read_plan
+    from blackboard.plans.running import approve, refuse, run_plan
+    from blackboard.plans.spec import (
+        ROOT,
+        Collection,
+        Criterion,
+        Edge,
+        Field,
+        Gate,
+        Node,
+        Plan,
+        Policy,
+    )
+
+__all__ = [
+    "ROOT",
+    "Attempt",
+    "Collection",
+    "Criterion",
+    "Edge",
+    "Field",
+    "Gate",
+    "Node",
+    "NodeStatus",
+    "Plan",
+    "PlanError",
+    "PlanResult",
+    "Policy",
+    "Problem",
+    "approve",
+    "check_plan",
+    "read_plan",
+    "refuse",
+    "run_plan",
+]

@@ -1,0 +1,116 @@
+"""What a worker is given: its part of the state, and somewhere to stage its writes."""
+
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from types import MappingProxyType
+from typing import Any
+
+from blackboard.core.agents import AgentBoard
+from blackboard.core.content import decode_content, encode_content
+from blackboard.core.errors import ContentError, ReadNotPermittedError, listing, loggable
+from blackboard.core.limits import MEBIBYTE
+from blackboard.core.reader import BoardReader
+from blackboard.plans.faults import Examiner, Staged, index_by_id
+from blackboard.plans.layout import MISSION
+from blackboard.plans.prompts import render_prompt, repair_note
+from blackboard.plans.spec import Node, Plan
+from blackboard.plans.state import IdIndex, read_path
+from blackboard.plans.view import AttemptBoard
+
+# Within an atomic group, with room to spare for the status, or for the audit of a dropped attempt.
+MOST_BYTES = 6 * MEBIBYTE
+MOST_WRITES = 10_000
+
+
+class Draft:
+    """The writes of one attempt, none of which is on the board yet."""
+
+    def __init__(self, plan: Plan, node: Node, reader: BoardReader, ids: IdIndex) -> None:
+        self.plan = plan
+        self.node = node
+        self.snapshot = reader.at(reader.sequence)
+        self.writes: list[Staged] = []
+        self._examiner = Examiner(plan, node, ids, reader.sequence)
+        self._own: dict[str, Staged] = {}
+        self._unkept: dict[str, None] = {}
+        self._bytes = 0
+
+    def require_readable(self, path: str) -> None:
+        if path != MISSION and path not in self.node.reads:
+            raise ReadNotPermittedError(
+                f"node {self.node.id!r} may not read {path!r}; it reads {listing(self.node.reads)}"
+            )
+
+    def preview(self, writes: Sequence[Staged]) -> list[str]:
+        """The faults that these writes would have, given what is staged so far."""
+        own = ChainMap(self._own, index_by_id(writes))
+        return [fault for write in writes for fault in self._examiner.faults_of(write, own)]
+
+    def stage(self, path: str, content: object) -> list[str]:
+        path = loggable(str(path))[:256]
+        try:
+            # Wrapped as the audit would keep it, so that it is sure to fit there too.
+            data = encode_content({"node": self.node.id, "path": path, "content": content})
+        except ContentError as error:
+            return self._lose(f"{path}: {error}".replace("content['content']", "content"))
+        if self._bytes + len(data) > MOST_BYTES or len(self.writes) >= MOST_WRITES:
+            return self._lose(
+                f"an attempt writes at most {MOST_WRITES:,} items and {MOST_BYTES // MEBIBYTE} MiB"
+            )
+        self._bytes += len(data)
+        write = Staged(path, decode_content(data)["content"])
+        self.writes.append(write)
+        if write.id is not None:
+            self._own.setdefault(write.id, write)
+        return self._examiner.faults_of(write, self._own)
+
+    def faults(self) -> list[str]:
+        return [*self._unkept, *self._examiner.faults_of_all(self.writes)]
+
+    def _lose(self, fault: str) -> list[str]:
+        self._unkept[fault] = None
+        return [fault]
+
+
+class Attempt:
+    """One try at one node's job. It sees the state as it stood when it began.
+
+    `prompt` ends with `repair_note` when the attempt before was dropped. `board` is the same view
+    as an AgentBoard, for a ToolSet.
+    """
+
+    def __init__(
+        self,
+        draft: Draft,
+        board_id: str,
+        number: int,
+        faults: Sequence[str],
+        sources: Mapping[str, Any],
+        tools: Mapping[str, Any],
+    ) -> None:
+        node = draft.node
+        self.node = node
+        self.number = number
+        self.prompt = render_prompt(draft.plan, node, faults)
+        self.repair_note = repair_note(draft.plan, node, faults)
+        self.sources = MappingProxyType({name: sources[name] for name in node.sources})
+        self.tools = MappingProxyType({name: tools[name] for name in node.tools})
+        self.board: AgentBoard = AttemptBoard(draft, board_id)
+        self._draft = draft
+
+    def read(self, path: str) -> Any:
+        """A collection's items, an artifact or None, or the mission, policies or status."""
+        self._draft.require_readable(path)
+        return read_path(self._draft.plan, self._draft.snapshot, path)
+
+    def write(self, path: str, content: object) -> list[str]:
+        """Stage one item or artifact. Returns its faults so far, which drop the whole attempt.
+
+        An id that it cites may still be written later in this attempt.
+        """
+        return self._draft.stage(path, content)
+
+    def written(self, path: str) -> list[Any]:
+        """What this attempt has staged for a path, as a `check` needs."""
+        return [deepcopy(write.content) for write in self._draft.writes if write.path == path]

@@ -1,0 +1,244 @@
+"""Everything that can be found wrong with a plan before it runs."""
+
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, TypeAlias
+
+import msgspec
+
+from blackboard.core.arguments import check_name
+from blackboard.core.errors import ArgumentTypeError, BlackboardError, listing, suggestion
+from blackboard.plans.graph import Graph
+from blackboard.plans.layout import (
+    ORCHESTRATOR,
+    READ_ONLY_PATHS,
+    RESERVED_PATHS,
+    STATUS,
+    WATCHER,
+    as_json,
+)
+from blackboard.plans.problems import Place, PlanError, Problem
+from blackboard.plans.spec import ROOT, Criterion, Edge, Field, Node, Plan
+
+MOST_NODES = 1_000
+MOST_NODES_AT_A_GLANCE = 7
+LONGEST_NODE_ID = 100
+
+Problems: TypeAlias = Iterator[Problem]
+
+
+def check_plan(plan: Plan) -> list[Problem]:
+    """Every error and warning. The plan can run if all of them are warnings."""
+    if not isinstance(plan, Plan):
+        raise ArgumentTypeError(f"expected a Plan, not {type(plan).__name__}; load_plan reads YAML")
+    try:
+        # A struct made in Python has not had its types checked.
+        plain = msgspec.convert(as_json(plan), Plan)
+    except (msgspec.ValidationError, TypeError) as error:
+        return [Problem(str(error))]
+    if len(plain.nodes) > MOST_NODES:
+        return [Problem(f"a plan has at most {MOST_NODES:,} nodes", ("nodes",))]
+    if plain.nodes and not all(isinstance(node, Node) for node in plan.nodes):
+        return [Problem("each node must be a Node", ("nodes",))]
+    graph = Graph(plain)
+    problems = [*_outline(plain), *_state(plain)]
+    for index, node in enumerate(plain.nodes):
+        problems += _node(plain, graph, node, ("nodes", index))
+    problems += _repeats([edge.name for edge in plain.edges], "edge", ("edges",))
+    for index, edge in enumerate(plain.edges):
+        problems += _edge(plain, graph, edge, ("edges", index))
+    return [*problems, *_flow(plain, graph)]
+
+
+def require_sound(problems: list[Problem]) -> None:
+    if not all(problem.is_warning for problem in problems):
+        raise PlanError(problems)
+
+
+def _outline(plan: Plan) -> Problems:
+    if not plan.mission.strip():
+        yield Problem("the mission is empty; say in one sentence what is wanted", ("mission",))
+    if not plan.success:
+        yield Problem("success must name at least one artifact", ("success",))
+    if not plan.nodes:
+        yield Problem("a plan needs at least one node", ("nodes",))
+    if len(plan.nodes) > MOST_NODES_AT_A_GLANCE:
+        message = (
+            f"{len(plan.nodes)} nodes are more than the {MOST_NODES_AT_A_GLANCE} that a person "
+            "can oversee; merge some, or split the plan"
+        )
+        yield Problem(message, ("nodes",), is_warning=True)
+    yield from _repeats([node.id for node in plan.nodes], "node", ("nodes",))
+    yield from _repeats([policy.id for policy in plan.policies], "policy", ("policies",))
+    yield from _repeats(plan.success, "artifact", ("success",))
+    for index, source in enumerate(plan.sources):
+        if "#" in source:
+            yield Problem(f"the name of source {source!r} cannot hold '#'", ("sources", index))
+    for index, artifact in enumerate(plan.success):
+        yield from _name(artifact, (*RESERVED_PATHS, *plan.collections), ("success", index))
+
+
+def _state(plan: Plan) -> Problems:
+    collections = plan.collections
+    claims = [path for path, collection in collections.items() if collection.holds_claims]
+    with_ids = [path for path, collection in collections.items() if collection.fields]
+    for path, collection in collections.items():
+        place = ("state", path)
+        yield from _name(path, RESERVED_PATHS, place)
+        parts = collection.parts
+        if collection.holds_claims and not any(map(_is_provenance, parts.values())):
+            yield Problem(
+                f"the claims in {path!r} have no provenance; give them a field of type source or "
+                "one that cites, or set claim to false",
+                place,
+            )
+        for name, part in parts.items():
+            at = (*place, "fields", name)
+            who = f"{path}.{name}"
+            yield from _unknown(
+                part.cites, claims, f"{who} cites", "claim collection", (*at, "cites")
+            )
+            yield from _unknown(
+                part.refers, with_ids, f"{who} refers to", "collection", (*at, "refers")
+            )
+            if (part.kind == "ids") != bool(part.cites or part.refers) or (
+                part.cites and part.refers
+            ):
+                yield Problem(f"{who} must have one of cites, refers and another type", at)
+
+
+def _is_provenance(part: Field) -> bool:
+    return part.kind == "source" or bool(part.cites)
+
+
+def _node(plan: Plan, graph: Graph, node: Node, place: Place) -> Problems:
+    who = f"node {node.id!r}"
+    yield from _name(node.id, (ROOT, ORCHESTRATOR, WATCHER), (*place, "id"))
+    if len(node.id) > LONGEST_NODE_ID or "->" in node.id:
+        yield Problem(f"an id has no '->' and at most {LONGEST_NODE_ID} characters", (*place, "id"))
+    writable = plan.writable_paths
+    readable = [*READ_ONLY_PATHS, *writable]
+    parents = [*graph.nodes, ROOT]
+    yield from _unknown(
+        node.depends_on, parents, f"{who} depends on", "node", (*place, "depends_on")
+    )
+    yield from _unknown(node.reads, readable, f"{who} reads", "state path", (*place, "reads"))
+    yield from _unknown(node.writes, readable, f"{who} writes", "state path", (*place, "writes"))
+    yield from _unknown(node.sources, plan.sources, f"{who} uses", "source", (*place, "sources"))
+    for index, path in enumerate(node.writes):
+        if path in READ_ONLY_PATHS:
+            why = "only the orchestrator moves it" if path == STATUS else "it is fixed by the plan"
+            yield Problem(f"{who} cannot write {path}: {why}", (*place, "writes", index))
+    if node.attempts < 1:
+        yield Problem(f"{who} needs at least one attempt", (*place, "attempts"))
+    if node.timeout is not None and not 0 < node.timeout < float("inf"):
+        yield Problem(f"the timeout of {who} must be some seconds", (*place, "timeout"))
+    yield from _check_name(node.check, (*place, "check"))
+    for index, criterion in enumerate(node.exit_criteria):
+        if isinstance(criterion, Criterion):
+            yield from _criterion(plan, node, criterion, (*place, "exit_criteria", index))
+
+
+def _criterion(plan: Plan, node: Node, criterion: Criterion, place: Place) -> Problems:
+    if criterion.path not in node.writes:
+        yield Problem(f"node {node.id!r} does not write {criterion.path!r}", (*place, "path"))
+        return
+    if criterion.at_most is not None and criterion.at_most < criterion.at_least:
+        yield Problem("at_most is below at_least, which is 1 unless given", (*place, "at_most"))
+    if (criterion.covers is None) != (criterion.field is None):
+        yield Problem("give both field and covers, or neither", place)
+    collection = plan.collections.get(criterion.path)
+    fields = ["id", *collection.parts] if collection and collection.fields else []
+    if criterion.field is not None and criterion.field not in fields:
+        message = f"{criterion.path!r} has no field {criterion.field!r}, only {listing(fields)}"
+        yield Problem(message, (*place, "field"))
+
+
+def _edge(plan: Plan, graph: Graph, edge: Edge, place: Place) -> Problems:
+    for end, name in ("from", edge.parent), ("to", edge.child):
+        if name != ROOT and name not in graph.nodes:
+            yield Problem(
+                _no_such(f"an edge leads {end}", name, "node", graph.nodes), (*place, end)
+            )
+    parent, child = graph.nodes.get(edge.parent), graph.nodes.get(edge.child)
+    if edge.parent == edge.child == ROOT:
+        yield Problem("an edge cannot lead from ROOT to ROOT", place)
+    if not edge.payload:
+        yield Problem(f"edge {edge.name} must name its payload; depends_on needs none", place)
+    known = [*READ_ONLY_PATHS, *plan.writable_paths]
+    for index, path in enumerate(edge.payload):
+        at = (*place, "payload", index)
+        carries = f"edge {edge.name} carries {path!r}"
+        if path not in known:
+            yield Problem(_no_such(f"edge {edge.name} carries", path, "state path", known), at)
+            continue
+        if (parent and path not in parent.writes) or (
+            edge.parent == ROOT and path not in READ_ONLY_PATHS
+        ):
+            yield Problem(f"{carries}, which {edge.parent!r} cannot write", at)
+        if child and path not in child.reads and path != "mission":
+            yield Problem(f"{carries}, which {edge.child!r} cannot read; add it to its reads", at)
+        if edge.child == ROOT and path not in plan.success:
+            yield Problem(f"{carries}, but only an artifact named in success goes to ROOT", at)
+    if gate := edge.guard:
+        yield from _check_name(gate.check, (*place, "gate"))
+        if gate.approval == (gate.check is not None):
+            yield Problem("a gate is either an approval or a check", (*place, "gate"))
+
+
+def _flow(plan: Plan, graph: Graph) -> Problems:
+    cycle = graph.cycle()
+    if cycle is not None:
+        yield Problem(
+            f"the nodes form a cycle: {' -> '.join(cycle)}. Break it at a human gate: end one "
+            "pass with an approval, and make the next pass a node of its own",
+            ("nodes", [node.id for node in plan.nodes].index(cycle[0])),
+        )
+    for index, artifact in enumerate(plan.success):
+        writers = [node.id for node in plan.nodes if artifact in node.writes]
+        if not writers:
+            message = f"no node produces {artifact!r}; add it to a node's writes"
+            yield Problem(message, ("success", index))
+        elif cycle is None and len(writers) > 1:
+            last = max(writers, key=graph.order().index)
+            if rivals := set(writers) - {last} - graph.ancestors(last):
+                message = (
+                    f"{listing([last, *rivals])} all write {artifact!r} with no edge between "
+                    "them, so which version stands would be chance"
+                )
+                yield Problem(message, ("success", index))
+
+
+def _check_name(check: Any, place: Place) -> Problems:
+    if not isinstance(check, str | None):
+        yield Problem("a check is a function, or the name of one", place)
+
+
+def _name(name: str, taken: Iterable[str], place: Place) -> Problems:
+    try:
+        check_name(name, "a name")
+    except BlackboardError as error:
+        yield Problem(str(error), place)
+    if name in taken:
+        yield Problem(f"the name {name!r} is taken; choose another", place)
+
+
+def _repeats(names: list[str], what: str, place: Place) -> Problems:
+    seen = set()
+    for index, name in enumerate(names):
+        if name in seen:
+            yield Problem(f"{what} {name!r} is given twice", (*place, index))
+        seen.add(name)
+
+
+def _unknown(
+    names: list[str], known: Collection[str], who: str, what: str, place: Place
+) -> Problems:
+    for index, name in enumerate(names):
+        if name not in known:
+            yield Problem(_no_such(who, name, what, known), (*place, index))
+
+
+def _no_such(who: str, name: str, what: str, known: Collection[str]) -> str:
+    return (
+        f"{who} {name!r}{suggestion(name, known)}, which is no {what}; there are {listing(known)}"
+    )

@@ -1,0 +1,177 @@
+"""What is wrong with the writes of one attempt."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jsonschema import Draft202012Validator
+
+from blackboard.core.errors import listing
+from blackboard.plans.spec import Criterion, Field, Node, Plan
+from blackboard.plans.state import IdIndex, fields_of, item_schema
+
+LONGEST_FAULT_CHARACTERS = 400
+
+
+class Staged(NamedTuple):
+    path: str
+    content: Any
+
+    @property
+    def id(self) -> str | None:
+        found = self.content.get("id") if isinstance(self.content, dict) else None
+        return found if isinstance(found, str) else None
+
+    def __str__(self) -> str:
+        return self.path if self.id is None else f"{self.path} {self.id!r:.80}"
+
+
+class Examiner:
+    """Judges writes for one node, which could read the board up to `seen_through`."""
+
+    def __init__(self, plan: Plan, node: Node, ids: IdIndex, seen_through: int) -> None:
+        self._plan = plan
+        self._node = node
+        self._ids = ids
+        self._seen_through = seen_through
+        self._fields = {path: fields_of(plan, path) for path in node.writes}
+        self._validators = {
+            path: Draft202012Validator(item_schema(plan, node, path)) for path in node.writes
+        }
+        self._needs_provenance = {
+            path
+            for path in node.writes
+            if path in plan.success or plan.collections[path].holds_claims
+        }
+
+    def faults_of(self, write: Staged, own: Mapping[str, Staged]) -> list[str]:
+        """`own` has the first of this attempt's writes under each id."""
+        return [_short(f"{write}: {fault}") for fault in self._faults(write, own)]
+
+    def faults_of_all(self, writes: Sequence[Staged]) -> list[str]:
+        own = index_by_id(writes)
+        faults = [fault for write in writes for fault in self.faults_of(write, own)]
+        if not faults:
+            faults += self._circular(own)
+        return faults + [_short(fault) for fault in self._unmet(writes)]
+
+    def _faults(self, write: Staged, own: Mapping[str, Staged]) -> Iterator[str]:
+        if write.path not in self._validators:
+            yield f"you may not write there, only to {listing(self._node.writes)}"
+            return
+        for error in self._validators[write.path].iter_errors(write.content):
+            field = ".".join(map(str, error.absolute_path))
+            problem = "is empty" if error.validator == "pattern" else _tail(error.message)
+            yield f"breaks the schema: {field + ' ' if field else ''}{problem}"
+        if not isinstance(write.content, dict):
+            return
+        if write.id is not None and (
+            own.get(write.id, write) is not write or self._ids.find(write.id)
+        ):
+            yield "repeats an id that is already in use; give it a new one"
+        supported = False
+        for name, part in self._fields[write.path].items():
+            value = write.content.get(name)
+            if part.kind == "source" and isinstance(value, str):
+                supported = True
+                if value.partition("#")[0].strip() not in self._node.sources:
+                    allowed = listing(self._node.sources)
+                    yield f"names the source {value!r:.80}, but your sources are {allowed}"
+            elif part.kind == "ids" and isinstance(value, list):
+                supported = supported or bool(part.cites and value)
+                for cited in value:
+                    if isinstance(cited, str) and (fault := self._link(write, part, cited, own)):
+                        yield f"{'cites' if part.cites else 'refers to'} {cited!r:.80}, {fault}"
+        if write.path in self._needs_provenance and not supported:
+            yield "makes a claim with no citation"
+
+    def _link(
+        self, write: Staged, part: Field, cited: str, own: Mapping[str, Staged]
+    ) -> str | None:
+        if cited == write.id:
+            return "which is itself"
+        if cited in own:
+            path = own[cited].path
+        elif (found := self._ids.find(cited)) is None:
+            return "which does not exist"
+        elif found[0] not in self._node.reads or found[1] > self._seen_through:
+            return "which you could not read"
+        else:
+            path = found[0]
+        allowed = part.cites or part.refers
+        return None if path in allowed else f"which is in {path} and not in {listing(allowed)}"
+
+    def _circular(self, own: Mapping[str, Staged]) -> list[str]:
+        """Claims that cite only each other rest on nothing."""
+        citers: defaultdict[str, list[str]] = defaultdict(list)
+        claims = {key: write for key, write in own.items() if write.path in self._needs_provenance}
+        grounded = []
+        for key, write in claims.items():
+            for name, part in self._fields[write.path].items():
+                if part.kind == "source" and name in write.content:
+                    grounded.append(key)
+                for cited in write.content.get(name, ()) if part.cites else ():
+                    (citers[cited] if cited in own else grounded).append(key)
+        while grounded:
+            if claims.pop(key := grounded.pop(), None) is not None:
+                grounded += citers[key]
+        return [
+            f"{write}: its citations go in a circle, and reach no source"
+            for write in claims.values()
+        ]
+
+    def _unmet(self, writes: Sequence[Staged]) -> Iterator[str]:
+        written = defaultdict(list)
+        for write in writes:
+            written[write.path].append(write.content)
+        for path in self._node.writes:
+            if path in self._plan.success and not written[path]:
+                yield f"misses its exit criteria: the artifact {path} was not written"
+        for criterion in self._node.exit_criteria:
+            if isinstance(criterion, Criterion):
+                for miss in self._misses(criterion, written[criterion.path]):
+                    yield f"misses its exit criteria: {criterion.path} {miss}"
+
+    def _misses(self, criterion: Criterion, items: list[Any]) -> Iterator[str]:
+        if len(items) < criterion.at_least:
+            yield f"needs at least {criterion.at_least} items, and has {len(items)}"
+        if criterion.at_most is not None and len(items) > criterion.at_most:
+            yield f"takes at most {criterion.at_most} items, and has {len(items)}"
+        found = [item.get(criterion.field) for item in items if isinstance(item, dict)]
+        present = {
+            str(each) for value in found for each in (value if isinstance(value, list) else [value])
+        }
+        if missing := set(values_to_cover(self._plan, criterion)) - present:
+            yield f"has no item whose {criterion.field} is {listing(missing)}"
+
+
+def values_to_cover(plan: Plan, criterion: Criterion) -> list[str]:
+    if isinstance(criterion.covers, str):
+        return [policy.id for policy in plan.policies]
+    return criterion.covers or []
+
+
+def index_by_id(writes: Sequence[Staged]) -> dict[str, Staged]:
+    return {write.id: write for write in reversed(writes) if write.id is not None}
+
+
+def faults_from(answer: object) -> list[str]:
+    """What an application's check returned, as faults: None, True and an empty list are none."""
+    if answer is None or answer is True:
+        return []
+    if answer is False:
+        return ["the application's check failed"]
+    if isinstance(answer, str):
+        return [answer] if answer else []
+    return [str(fault) for fault in answer]  # type: ignore[attr-defined]
+
+
+def _tail(message: str) -> str:
+    """The validator quotes the value first and says what is wrong with it last."""
+    half = LONGEST_FAULT_CHARACTERS // 2
+    return message if len(message) <= half else f"…{message[-half:]}"
+
+
+def _short(fault: str) -> str:
+    limit = LONGEST_FAULT_CHARACTERS
+    return fault if len(fault) <= limit else f"{fault[: limit - 1]}…"

@@ -1,0 +1,111 @@
+"""How a plan lies on a board: its regions, and what only the orchestrator may write there."""
+
+from typing import Any, Literal, TypeAlias
+
+import msgspec
+from msgspec import Struct
+
+from blackboard.core.errors import ArgumentError, UndeclaredRegionError
+from blackboard.core.reader import BoardReader
+from blackboard.core.regions import Keys, Level, Premise, Region
+from blackboard.core.rules import Accept, AdmissionRule, ProposedKeyWrite, ProposedWrite, Reject
+from blackboard.plans.spec import Plan
+
+ORCHESTRATOR = "orchestrator"
+# No agent is woken by its own writes, and orchestrators share a name, so they listen as this one.
+WATCHER = "orchestrator.watch"
+
+PLAN = "plan"
+MISSION = "mission"
+POLICIES = "policies"
+STATUS = "status"
+GATES = "gates"
+AUDIT = "audit"
+
+READ_ONLY_PATHS = (MISSION, POLICIES, STATUS)
+RESERVED_PATHS = (PLAN, *READ_ONLY_PATHS, GATES, AUDIT)
+
+NodeState: TypeAlias = Literal["pending", "running", "done", "failed", "waiting", "blocked"]
+
+
+class NodeStatus(Struct, frozen=True):
+    """`attempts` counts those that have ended, in all runs, and `faults` are the last one's.
+
+    `reason` says what a waiting node waits for, or what blocks a blocked one.
+    """
+
+    state: NodeState = "pending"
+    attempts: int = 0
+    attempts_left: int = 0
+    reason: str = ""
+    faults: list[str] = []
+
+
+class GateDecision(Struct, frozen=True):
+    approved: bool
+    by: str
+    reason: str = ""
+
+
+def as_json(plan: Plan) -> Any:
+    """The plan as the board keeps it. Functions are never stored, so only their names remain."""
+
+    def name_of(check: Any) -> str:
+        if not callable(check):
+            raise TypeError(f"a plan cannot hold a {type(check).__name__}")
+        return str(getattr(check, "__name__", "check"))
+
+    return msgspec.to_builtins(plan, enc_hook=name_of)
+
+
+def premises_of(plan: Plan) -> dict[str, Any]:
+    return {
+        PLAN: as_json(plan),
+        MISSION: plan.mission,
+        POLICIES: msgspec.to_builtins(plan.policies),
+    }
+
+
+def regions_of(plan: Plan) -> list[Region]:
+    return [
+        *map(Premise, (PLAN, MISSION, POLICIES)),
+        *map(Level, (*plan.writable_paths, AUDIT)),
+        *map(Keys, (STATUS, GATES)),
+    ]
+
+
+def stored_plan(reader: BoardReader) -> Plan:
+    kinds = {region.name: region.kind for region in reader.read_regions()}
+    try:
+        if kinds.get(PLAN) != "premise" or kinds.get(STATUS) != "keys":
+            raise UndeclaredRegionError
+        return msgspec.convert(reader.read_premise(PLAN).value, Plan)
+    except (UndeclaredRegionError, msgspec.ValidationError):
+        raise ArgumentError("this board was not made by run_plan, so it holds no plan") from None
+
+
+def statuses(reader: BoardReader, plan: Plan) -> dict[str, NodeStatus]:
+    keys = reader.keys(STATUS)
+    return {node.id: msgspec.convert(keys.get(node.id, {}), NodeStatus) for node in plan.nodes}
+
+
+def decision_at(reader: BoardReader, gate: str) -> GateDecision | None:
+    entry = reader.keys(GATES).entry(gate)
+    return entry.decode(GateDecision) if entry else None
+
+
+def admission_rule(plan: Plan) -> AdmissionRule:
+    """A process without this rule can write nothing, so nothing bypasses an attempt's checks."""
+    writable = {node.id: set(node.writes) for node in plan.nodes}
+
+    def rule(proposed: ProposedWrite, reader: BoardReader) -> Accept | Reject:
+        if isinstance(proposed, ProposedKeyWrite):
+            # A node's `done` is committed with its output, and so under its name.
+            allowed = proposed.region == GATES or proposed.key == proposed.writer
+        else:
+            allowed = getattr(proposed, "level", None) in writable.get(proposed.writer, ())
+        if allowed or proposed.writer == ORCHESTRATOR:
+            return Accept()
+        return Reject("a plan's state is written only through its attempts")
+
+    return rule

@@ -1,0 +1,76 @@
+"""What a worker is told."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from blackboard.plans.faults import values_to_cover
+from blackboard.plans.spec import Criterion, Node, Plan
+from blackboard.plans.state import item_schema
+
+QUESTIONS = "open_questions"
+
+
+def render_prompt(plan: Plan, node: Node, faults: Sequence[str] = ()) -> str:
+    shapes = [
+        f"{path}{' (once)' if path in plan.success else ''}: "
+        + msgspec.json.encode(item_schema(plan, node, path)).decode()
+        for path in node.writes
+    ]
+    rules = [
+        "Write anywhere but the paths above, or change any status.",
+        "Make a claim without a source or the ids that support it, or invent an id.",
+    ]
+    sections = [
+        f"You are {node.id}. Your role: {node.role}\nYour job: {node.job}",
+        f"Mission: {plan.mission}",
+        _listed("Hard constraints", plan.constraints),
+        _listed("You read", node.reads),
+        _listed("Your sources", node.sources),
+        _listed("Your tools", node.tools),
+        _listed("You write (the JSON Schema of one item)", shapes),
+        _listed("You must not", [*node.must_not, *rules]),
+        _listed("Steps", node.steps, numbered=True),
+        _listed("Stop when", exit_conditions(plan, node) or ["Your job is done."]),
+        repair_note(plan, node, faults),
+    ]
+    return "\n\n".join(filter(None, sections))
+
+
+def exit_conditions(plan: Plan, node: Node) -> list[str]:
+    artifacts = [f"{path} is written." for path in node.writes if path in plan.success]
+    criteria = [
+        _describe(plan, criterion) if isinstance(criterion, Criterion) else criterion
+        for criterion in node.exit_criteria
+    ]
+    return criteria + artifacts
+
+
+def repair_note(plan: Plan, node: Node, faults: Sequence[str]) -> str | None:
+    if not faults:
+        return None
+    otherwise = f"move the claim to {QUESTIONS}"
+    if QUESTIONS not in node.writes:
+        otherwise += " if you may write there, and else leave it out"
+    if QUESTIONS not in plan.collections:
+        otherwise = "leave the claim out"
+    return (
+        _listed("Your last attempt was dropped whole, for these faults", faults)
+        + "\nWrite it all again. For each claim, cite the fact ids that support it, "
+        + f"or {otherwise}."
+    )
+
+
+def _describe(plan: Plan, criterion: Criterion) -> str:
+    text = f"{criterion.path} has at least {criterion.at_least}"
+    if criterion.at_most is not None:
+        text += f" and at most {criterion.at_most}"
+    text += " of your items"
+    if wanted := values_to_cover(plan, criterion):
+        text += f", with one for each {criterion.field} in: {', '.join(wanted)}"
+    return f"{text}."
+
+
+def _listed(title: str, lines: Sequence[str], numbered: bool = False) -> str:
+    items = [f"{f'{n}.' if numbered else '-'} {line}" for n, line in enumerate(lines, start=1)]
+    return "\n".join([f"{title}:", *items]) if items else ""

@@ -1,0 +1,150 @@
+"""Where a plan stands, read from its board alone."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from blackboard.core.reader import BoardReader
+from blackboard.plans import layout
+from blackboard.plans.graph import Graph
+from blackboard.plans.layout import AUDIT, GateDecision, NodeStatus
+from blackboard.plans.progress import Progress
+from blackboard.plans.prompts import QUESTIONS
+from blackboard.plans.report import result_markdown
+from blackboard.plans.spec import ROOT, Plan
+from blackboard.plans.state import fields_of
+
+
+class Artifact(Struct, frozen=True):
+    content: Any
+    cites: list[str]
+    node: str
+    sequence: int
+
+
+class CitedClaim(Struct, frozen=True):
+    """An item of the state, with the sources it names and the ids it cites."""
+
+    path: str
+    node: str
+    content: dict[str, Any]
+    sources: list[str]
+    cites: list[str]
+
+
+class Provenance(Struct, frozen=True):
+    """Every claim that an artifact rests on, by id, and the sources that those come from."""
+
+    claims: dict[str, CitedClaim]
+    sources: list[str]
+
+
+class DroppedAttempt(Struct, frozen=True):
+    """`writes` has each staged path and content. `sequence` is where the audit of it begins."""
+
+    node: str
+    attempt: int
+    faults: list[str]
+    writes: list[tuple[str, Any]]
+    sequence: int
+
+
+class GateStatus(Struct, frozen=True):
+    reached: bool
+    decision: GateDecision | None
+    question: str
+
+
+class PlanResult(Struct, frozen=True):
+    """`artifacts` has those that are delivered: written, and past any gate on the way to ROOT."""
+
+    plan: Plan
+    complete: bool
+    artifacts: dict[str, Artifact]
+    nodes: dict[str, NodeStatus]
+    gates: dict[str, GateStatus]
+    open_questions: list[Any]
+    dropped: list[DroppedAttempt]
+    provenance: dict[str, Provenance]
+
+    def to_json(self) -> str:
+        return msgspec.json.format(msgspec.json.encode(self)).decode()
+
+    def to_markdown(self) -> str:
+        return result_markdown(self)
+
+
+def read_plan(reader: BoardReader) -> PlanResult:
+    """The result so far of the plan on a board, live, replayed or at any sequence."""
+    plan = layout.stored_plan(reader)
+    graph = Graph(plan)
+    progress = Progress(graph, reader, layout.statuses(reader, plan))
+    held = {edge.parent for edge in graph.into[ROOT] if not progress.is_passed(edge)}
+    artifacts = {}
+    for name in plan.success:
+        for last in reader.read_level(name)[-1:]:
+            if not any(name in graph.nodes[node].writes for node in held):
+                content, cites = last.content["content"], last.content["cites"]
+                artifacts[name] = Artifact(content, cites, last.writer, last.sequence)
+    claims = _claims(plan, reader)
+    questions = reader.read_level(QUESTIONS) if QUESTIONS in plan.collections else []
+    return PlanResult(
+        plan,
+        progress.is_complete(),
+        artifacts,
+        progress.statuses,
+        {
+            edge.name: GateStatus(
+                progress.is_reached(edge),
+                layout.decision_at(reader, edge.name),
+                edge.guard.question,
+            )
+            for edge in graph.edges
+            if edge.guard
+        },
+        [question.content for question in questions],
+        _dropped(reader),
+        {name: _trace(artifact.cites, claims) for name, artifact in artifacts.items()},
+    )
+
+
+def _claims(plan: Plan, reader: BoardReader) -> dict[str, CitedClaim]:
+    claims = {}
+    for path, collection in plan.collections.items():
+        fields = fields_of(plan, path)
+        for item in reader.read_level(path) if collection.holds_claims else ():
+            given = [(fields[name], value) for name, value in item.content.items() if name != "id"]
+            claims[item.content["id"]] = CitedClaim(
+                path,
+                item.writer,
+                item.content,
+                [value for part, value in given if part.kind == "source"],
+                [cited for part, value in given if part.cites for cited in value],
+            )
+    return claims
+
+
+def _trace(cites: list[str], claims: dict[str, CitedClaim]) -> Provenance:
+    reached: dict[str, CitedClaim] = {}
+    unvisited = cites[::-1]
+    while unvisited:
+        if (cited := unvisited.pop()) not in reached:
+            reached[cited] = claims[cited]
+            unvisited += claims[cited].cites[::-1]
+    named = {source.partition("#")[0].strip() for c in reached.values() for source in c.sources}
+    return Provenance(reached, sorted(named))
+
+
+def _dropped(reader: BoardReader) -> list[DroppedAttempt]:
+    """In the audit, each attempt's faults are followed by its writes."""
+    dropped: list[DroppedAttempt] = []
+    for entry in reader.read_level(AUDIT):
+        note = entry.content
+        if "faults" in note:
+            dropped.append(
+                DroppedAttempt(note["node"], note["attempt"], note["faults"], [], entry.sequence)
+            )
+        else:
+            dropped[-1].writes.append((note["path"], note["content"]))
+    return dropped

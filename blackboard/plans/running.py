@@ -1,0 +1,172 @@
+"""Running a plan on a board, and deciding its gates from anywhere."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import AbstractAsyncContextManager, suppress
+from typing import Any
+
+from blackboard.control.model import Model
+from blackboard.control.opening import attach_model, create_model
+from blackboard.core.agents import Agent
+from blackboard.core.arguments import (
+    Duration,
+    check_duration,
+    check_integer,
+    check_name,
+    check_synchronous,
+    check_timeout,
+)
+from blackboard.core.commands import Put
+from blackboard.core.errors import ArgumentError, UnknownBoardError, listing, loggable
+from blackboard.core.reader import BoardReader
+from blackboard.core.results import explain_refusal
+from blackboard.history.replay import replay
+from blackboard.plans import layout
+from blackboard.plans.checking import check_plan, require_sound
+from blackboard.plans.crew import Check, Crew, Worker
+from blackboard.plans.graph import Graph
+from blackboard.plans.layout import GATES, STATUS, GateDecision, NodeStatus
+from blackboard.plans.orchestrator import Orchestrator
+from blackboard.plans.problems import PlanError, Problem
+from blackboard.plans.progress import Progress
+from blackboard.plans.results import PlanResult, read_plan
+from blackboard.plans.spec import ROOT, Edge, Plan
+from blackboard.stores.base import Store, opened
+
+
+async def run_plan(
+    plan: Plan,
+    *,
+    store: Store,
+    board_id: str,
+    workers: Mapping[str, Worker],
+    sources: Mapping[str, Any] | None = None,
+    tools: Mapping[str, Any] | None = None,
+    checks: Mapping[str, Check] | None = None,
+    max_parallel: int = 4,
+    gate_timeout: Duration | None = None,
+    lease: Duration = 5,
+    on_status: Callable[[str, NodeStatus], object] | None = None,
+) -> PlanResult:
+    """Run what is left of a plan: finished nodes are kept, and failed ones are tried again.
+
+    When only approvals are missing it waits for them, up to `gate_timeout`. After a crash it
+    first waits out the `lease` of the process that died.
+    """
+    problems = check_plan(plan)
+    require_sound(problems)
+    crew = Crew(workers, sources or {}, tools or {}, checks or {})
+    require_sound(list(crew.gaps(plan)))
+    for problem in problems:
+        warnings.warn(str(problem), stacklevel=2)
+    check_integer(max_parallel, "max_parallel", minimum=1)
+    check_synchronous(on_status, "on_status")
+    patience = check_timeout(gate_timeout, "gate_timeout")
+    term = check_duration(lease, "lease", positive=True)
+    async with opened(store, create=True):
+        try:
+            reader = await replay(store, board_id)
+        except UnknownBoardError:
+            opening = create_model(
+                board_id=board_id,
+                store=store,
+                premises=layout.premises_of(plan),
+                exist_ok=True,
+                **_rules(plan),
+            )
+        else:
+            _require_same_state(plan, layout.stored_plan(reader))
+            if _progress(plan, reader).is_complete():
+                return read_plan(reader)
+            opening = _attach(plan, store, board_id)
+        async with opening as model:
+            await Orchestrator(plan, model, crew, max_parallel, term, on_status).run(patience)
+            return read_plan(model.reader)
+
+
+async def approve(
+    store: Store, board_id: str, gate: str | None = None, *, by: str, reason: str = ""
+) -> str:
+    """Open an approval gate, and return its name. It needs none of the application's code.
+
+    `gate` is "parent->child", or just the child; leave it out when only one gate is waiting.
+    """
+    return await _decide(store, board_id, gate, GateDecision(True, by, reason))
+
+
+async def refuse(
+    store: Store, board_id: str, gate: str | None = None, *, by: str, reason: str = ""
+) -> str:
+    """Refuse an approval gate, which blocks what lies behind it until it is approved after all."""
+    return await _decide(store, board_id, gate, GateDecision(False, by, reason))
+
+
+async def _decide(store: Store, board_id: str, gate: str | None, decision: GateDecision) -> str:
+    by = check_name(decision.by, "by")
+    if by == layout.ORCHESTRATOR:
+        raise ArgumentError(f"`by` names a person, and cannot be {by!r}")
+    async with opened(store, create=False):
+        reader = await replay(store, board_id)
+        plan = layout.stored_plan(reader)
+        edge = _choose(plan, reader, gate)
+        entry = reader.keys(GATES).entry(edge.name)
+        recorded = GateDecision(decision.approved, by, loggable(decision.reason))
+        async with _attach(plan, store, board_id) as model:
+            put = Put(GATES, edge.name, recorded, entry.version if entry else 0)
+            result = await model.control.commit([put], writer=by)
+    if not isinstance(result, list):
+        raise ArgumentError(f"gate {edge.name} changed meanwhile ({explain_refusal(result)})")
+    return edge.name
+
+
+def _choose(plan: Plan, reader: BoardReader, gate: str | None) -> Edge:
+    progress = _progress(plan, reader)
+    approvals = [edge for edge in Graph(plan).edges if edge.guard and edge.guard.approval]
+    # An approval is final, as work behind it may have begun.
+    waiting = [e for e in approvals if progress.is_reached(e) and not progress.is_passed(e)]
+    wanted = None if gate is None else "->".join(part.strip() for part in gate.split("->"))
+    matches = [edge for edge in waiting if wanted in (None, edge.name, edge.child)]
+    if len(matches) == 1:
+        return matches[0]
+    names = listing(edge.name for edge in waiting)
+    with suppress(StopIteration):
+        named = next(edge for edge in approvals if wanted == edge.name)
+        why = "is already open" if progress.is_reached(named) else f"awaits {named.parent} first"
+        raise ArgumentError(f"gate {named.name} {why}; waiting for approval: {names}")
+    problem = "name one gate" if matches else "no such gate is waiting"
+    raise ArgumentError(f"{problem}; waiting for approval: {names}")
+
+
+def _progress(plan: Plan, reader: BoardReader) -> Progress:
+    return Progress(Graph(plan), reader, layout.statuses(reader, plan))
+
+
+def _rules(plan: Plan) -> dict[str, Any]:
+    graph = Graph(plan)
+    last_first = graph.order()[::-1]
+
+    def is_complete(reader: BoardReader) -> bool:
+        keys = reader.keys(STATUS)
+        if any(keys.get(node, {}).get("state") != "done" for node in last_first):
+            return False
+        return _progress(plan, reader).is_open(ROOT)
+
+    return {
+        "regions": layout.regions_of(plan),
+        "agents": [Agent(layout.WATCHER, subscribes_to=[STATUS, GATES], writes_to=[])],
+        "admission_rule": layout.admission_rule(plan),
+        "goal": is_complete,
+    }
+
+
+def _attach(plan: Plan, store: Store, board_id: str) -> AbstractAsyncContextManager[Model, None]:
+    return attach_model(board_id=board_id, store=store, **_rules(plan))
+
+
+def _require_same_state(plan: Plan, stored: Plan) -> None:
+    if (plan.collections, set(plan.success)) != (stored.collections, set(stored.success)):
+        message = (
+            "this board's state schema and artifacts were frozen when its plan first ran, and "
+            "these differ; use a new board_id"
+        )
+        raise PlanError([Problem(message, ("state",))])

@@ -1,0 +1,172 @@
+"""A plan: its mission, the shape of its state, its nodes and the edges between them."""
+
+from typing import Any, Literal, TypeAlias
+
+from msgspec import Struct, field
+
+ROOT = "ROOT"
+
+FieldType: TypeAlias = Literal[
+    "text", "number", "integer", "boolean", "texts", "json", "source", "policy", "ids"
+]
+
+
+class _Part(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    pass
+
+
+class Field(_Part, frozen=True):
+    """One field of a collection's items.
+
+    A `source` names one of the plan's sources, perhaps followed by `#` and a place in it. With
+    `cites` the field lists the ids of claims in those collections, as provenance. With `refers`
+    it lists ids that must exist there, and that support nothing.
+    """
+
+    type: FieldType | None = None
+    cites: list[str] = []
+    refers: list[str] = []
+    required: bool = True
+    choices: list[str] = []
+    minimum: float | None = None
+    maximum: float | None = None
+    description: str = ""
+
+    @property
+    def kind(self) -> FieldType:
+        return self.type or ("ids" if self.cites or self.refers else "text")
+
+
+class Collection(_Part, frozen=True):
+    """A list in the state. Its items are objects with an `id` and these fields, or else texts.
+
+    Each item of a `claim` collection must have provenance: a source, or a citation.
+    """
+
+    fields: dict[str, Field | FieldType] = {}
+    claim: bool = True
+
+    @property
+    def parts(self) -> dict[str, Field]:
+        return {
+            name: Field(part) if isinstance(part, str) else part
+            for name, part in self.fields.items()
+            if name != "id"
+        }
+
+    @property
+    def holds_claims(self) -> bool:
+        return self.claim and bool(self.fields)
+
+
+class Policy(_Part, frozen=True):
+    """A versioned chunk of policy, which a `policy` field names by its id."""
+
+    id: str
+    version: str
+    text: str
+
+
+class Criterion(_Part, frozen=True):
+    """An exit criterion that is enforced, on what one attempt writes to `path`.
+
+    With `covers`, each of those values (or each policy's id) must be some item's `field`.
+    """
+
+    path: str
+    at_least: int = 1
+    at_most: int | None = None
+    field: str | None = None
+    covers: list[str] | Literal["policies"] | None = None
+
+
+class Node(_Part, frozen=True):
+    """One specialist.
+
+    `check` is a function of the attempt that returns its faults, or a name in `run_plan`'s
+    `checks`. An exit criterion that is plain text goes into the prompt and is not enforced.
+    """
+
+    id: str
+    role: str
+    job: str
+    depends_on: list[str] = []
+    reads: list[str] = []
+    writes: list[str] = []
+    sources: list[str] = []
+    tools: list[str] = []
+    must_not: list[str] = []
+    steps: list[str] = []
+    exit_criteria: list[str | Criterion] = []
+    attempts: int = 3
+    timeout: float | None = None
+    check: Any = None
+
+
+class Gate(_Part, frozen=True):
+    """Holds an edge until a person approves, or until `check(payload)` finds no fault."""
+
+    approval: bool = False
+    check: Any = None
+    question: str = ""
+
+
+class Edge(_Part, frozen=True):
+    """The state paths that one node hands to another. An edge to ROOT delivers artifacts."""
+
+    parent: str = field(name="from")
+    child: str = field(name="to")
+    payload: list[str] = []
+    gate: Gate | Literal["approval"] | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.parent}->{self.child}"
+
+    @property
+    def guard(self) -> Gate | None:
+        return Gate(approval=True) if self.gate == "approval" else self.gate
+
+
+DEFAULT_STATE = {
+    "facts": Collection(
+        {"claim": "text", "source": "source", "confidence": Field("number", minimum=0, maximum=1)}
+    ),
+    "flags": Collection(
+        {"policy": "policy", "severity": "text", "related_facts": Field(cites=["facts"])}
+    ),
+    "plan_steps": Collection(
+        {
+            "owner": "text",
+            "day_range": Field("json", description="such as [1, 5]"),
+            "depends_on": Field(refers=["plan_steps"], required=False),
+            "text": "text",
+            "cites": Field(cites=["facts", "flags"]),
+        }
+    ),
+    "open_questions": Collection(),
+}
+
+
+class Plan(_Part, frozen=True, kw_only=True):
+    """`success` names the artifacts that prove it. `state` changes the default collections:
+    an entry adds or replaces one, and None removes one.
+    """
+
+    mission: str
+    success: list[str]
+    constraints: list[str] = []
+    sources: list[str] = []
+    policies: list[Policy] = []
+    state: dict[str, Collection | None] = {}
+    nodes: list[Node]
+    edges: list[Edge] = []
+
+    @property
+    def collections(self) -> dict[str, Collection]:
+        merged = {**DEFAULT_STATE, **self.state}
+        return {path: collection for path, collection in merged.items() if collection is not None}
+
+    @property
+    def writable_paths(self) -> list[str]:
+        return [*self.collections, *self.success]

@@ -1,0 +1,100 @@
+"""A plan's state on a board: the shape of each path, and the claims that are there."""
+
+from typing import Any
+
+from blackboard.core.limits import MAX_NAME_CHARACTERS
+from blackboard.core.reader import BoardReader
+from blackboard.plans.layout import MISSION, POLICIES, STATUS
+from blackboard.plans.spec import Field, Node, Plan
+
+_TEXT = {"type": "string", "pattern": r"\S"}
+_TYPES: dict[str, dict[str, Any]] = {
+    "text": _TEXT,
+    "source": _TEXT,
+    "policy": _TEXT,
+    "number": {"type": "number"},
+    "integer": {"type": "integer"},
+    "boolean": {"type": "boolean"},
+    "texts": {"type": "array", "items": _TEXT},
+    "ids": {"type": "array", "items": {"type": "string"}},
+    "json": {},
+}
+
+
+def fields_of(plan: Plan, path: str) -> dict[str, Field]:
+    """The fields of a path's items, other than `id`. None at all: its items are texts."""
+    collections = plan.collections
+    if path in collections:
+        return collections[path].parts
+    claims = [name for name, collection in collections.items() if collection.holds_claims]
+    return {"content": Field("json"), "cites": Field("ids", cites=claims)}
+
+
+def item_schema(plan: Plan, node: Node, path: str) -> dict[str, Any]:
+    """The JSON Schema of what this node may write to the path."""
+    collection = plan.collections.get(path)
+    if collection is not None and not collection.fields:
+        return dict(_TEXT)
+    fields = fields_of(plan, path)
+    properties = {name: _field_schema(plan, node, part) for name, part in fields.items()}
+    required = [name for name, part in fields.items() if part.required]
+    if collection is not None:
+        identifier = {**_TEXT, "maxLength": MAX_NAME_CHARACTERS, "description": "new in this plan"}
+        properties, required = {"id": identifier, **properties}, ["id", *required]
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": required,
+        "additionalProperties": False,
+    }
+
+
+def _field_schema(plan: Plan, node: Node, part: Field) -> dict[str, Any]:
+    choices = part.choices
+    about = [part.description]
+    if part.kind == "policy":
+        choices = choices or [policy.id for policy in plan.policies]
+    elif part.kind == "source":
+        about.append(f"one of {', '.join(node.sources) or 'none'}, perhaps followed by #place")
+    elif part.kind == "ids":
+        about.append(f"ids from {', '.join(part.cites or part.refers)}")
+    extras = {
+        "minimum": part.minimum,
+        "maximum": part.maximum,
+        "description": "; ".join(filter(None, about)) or None,
+    }
+    schema = _TYPES[part.kind] | {key: value for key, value in extras.items() if value is not None}
+    if choices and schema.get("type") == "array":
+        return schema | {"items": {"type": "string", "enum": list(choices)}}
+    return schema | {"enum": list(choices)} if choices else schema
+
+
+def read_path(plan: Plan, reader: BoardReader, path: str) -> Any:
+    """A collection's items, an artifact's latest version or None, or a read-only path."""
+    if path in (MISSION, POLICIES):
+        return reader.read_premise(path).value
+    if path == STATUS:
+        keys = reader.keys(STATUS)
+        return {node.id: keys.get(node.id, {}).get("state", "pending") for node in plan.nodes}
+    items = [contribution.content for contribution in reader.read_level(path)]
+    if path in plan.success:
+        return items[-1] if items else None
+    return items
+
+
+class IdIndex:
+    """Where each id on the board lies, and from which sequence. It reads only what is new."""
+
+    def __init__(self, plan: Plan, reader: BoardReader) -> None:
+        self._paths = [path for path, collection in plan.collections.items() if collection.fields]
+        self._reader = reader
+        self._read_through = 0
+        self._places: dict[str, tuple[str, int]] = {}
+
+    def find(self, item_id: str) -> tuple[str, int] | None:
+        if self._read_through < self._reader.sequence:
+            for path in self._paths:
+                for item in self._reader.read_level(path, self._read_through + 1):
+                    self._places[item.content["id"]] = path, item.sequence
+            self._read_through = self._reader.sequence
+        return self._places.get(item_id)

@@ -1,0 +1,154 @@
+"""An attempt as an AgentBoard. A bad write is refused at once, and so can be mended."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, cast
+
+from blackboard.core.agent_keys import AgentKeys
+from blackboard.core.agents import Notification, Scopes
+from blackboard.core.arguments import Duration
+from blackboard.core.commands import Command, SetPremise, Write, prepare_group
+from blackboard.core.content import decode_content
+from blackboard.core.errors import InsideTurnError, ReadNotPermittedError, listing, loggable
+from blackboard.core.reader import as_changes, check_bounds, records_in, state_of
+from blackboard.core.regions import Premise, Region, recorded_region
+from blackboard.core.results import (
+    BoardChange,
+    CommitResult,
+    Contribution,
+    PremiseState,
+    Refusal,
+    Rejected,
+    RejectionCause,
+    Written,
+    sole,
+)
+from blackboard.plans.faults import Staged
+from blackboard.plans.layout import MISSION, POLICIES, STATUS
+from blackboard.plans.state import item_schema, read_path
+
+if TYPE_CHECKING:
+    from blackboard.plans.attempts import Draft
+
+# A staged write has no place in the log yet.
+_STAGED = Written(0)
+
+
+class AttemptBoard:
+    note = None
+
+    def __init__(self, draft: "Draft", board_id: str) -> None:
+        self.board_id = board_id
+        self.agent = draft.node.id
+        self._draft = draft
+        self._keys_used: set[str] = set()
+
+    async def scopes(self) -> Scopes:
+        node = self._draft.node
+        return Scopes(frozenset([MISSION, *node.reads]), frozenset(node.writes))
+
+    async def read_regions(self) -> list[Region]:
+        plan, node = self._draft.plan, self._draft.node
+        return [
+            Premise(path)
+            if path in (MISSION, POLICIES, STATUS)
+            else recorded_region(
+                "level",
+                path,
+                0,
+                item_schema(plan, node, path) if path in node.writes else None,
+                None,
+            )
+            for path in dict.fromkeys([MISSION, *node.reads, *node.writes])
+        ]
+
+    async def read_level(
+        self,
+        level: str,
+        from_sequence: int = 0,
+        limit: int | None = None,
+        *,
+        to_sequence: int | None = None,
+    ) -> list[Contribution]:
+        self._draft.require_readable(level)
+        return self._draft.snapshot.read_level(level, from_sequence, limit, to_sequence=to_sequence)
+
+    async def read_premise(self, premise: str) -> PremiseState:
+        draft = self._draft
+        draft.require_readable(premise)
+        if premise != STATUS:
+            return draft.snapshot.read_premise(premise)
+        since = draft.snapshot.read_premise(MISSION).written_at
+        return PremiseState(read_path(draft.plan, draft.snapshot, STATUS), 1, None, since)
+
+    async def read_board(
+        self, from_sequence: int = 0, limit: int | None = None, *, to_sequence: int | None = None
+    ) -> list[BoardChange]:
+        readable = {MISSION, *self._draft.node.reads} - {STATUS}
+        snapshot = self._draft.snapshot
+        bounds = check_bounds(snapshot, from_sequence, limit, to_sequence)
+        return as_changes(records_in(state_of(snapshot), readable, *bounds))
+
+    async def changes(self, note: Notification) -> list[BoardChange]:
+        found = await self.read_board(note.from_sequence, to_sequence=note.to_sequence)
+        return [change for change in found if change.region in note.regions]
+
+    async def write(
+        self, level: str, content: object, *, idempotency_key: str | None = None
+    ) -> Written | Rejected:
+        result = await self.commit([Write(level, content)], idempotency_key=idempotency_key)
+        return cast(Written | Rejected, sole(result))
+
+    async def set_premise(
+        self,
+        premise: str,
+        value: object,
+        expected_version: int,
+        *,
+        idempotency_key: str | None = None,
+    ) -> Written | Refusal:
+        result = await self.commit([SetPremise(premise, value, expected_version)])
+        return cast(Refusal, result)
+
+    async def commit(
+        self, commands: Iterable[Command], *, idempotency_key: str | None = None
+    ) -> CommitResult:
+        writes = self._writes(commands)
+        if isinstance(writes, Rejected):
+            return writes
+        if idempotency_key in self._keys_used:
+            return [Written(0, repeated=True) for _ in writes]
+        if (refusal := self._refusal(writes)) is not None:
+            return refusal
+        for write in writes:
+            self._draft.stage(*write)
+        if idempotency_key is not None:
+            self._keys_used.add(idempotency_key)
+        return [_STAGED for _ in writes]
+
+    async def check(self, commands: Iterable[Command]) -> Refusal | None:
+        writes = self._writes(commands)
+        return writes if isinstance(writes, Rejected) else self._refusal(writes)
+
+    def keys(self, region: str) -> AgentKeys:
+        raise ReadNotPermittedError("a plan's state has no keys that a node may use")
+
+    async def ack(self, notification_id: int) -> None:
+        raise InsideTurnError("an attempt has no notification to acknowledge; just return")
+
+    async def next_notification(
+        self, after: int = 0, timeout: Duration | None = None
+    ) -> Notification | None:
+        return None
+
+    def _writes(self, commands: Iterable[Command]) -> list[Staged] | Rejected:
+        allowed = self._draft.node.writes
+        steps = prepare_group(commands, self.agent, None, None).steps
+        for step in steps:
+            if step.kind != "level" or step.region not in allowed:
+                reason = f"you may not write to {step.region!r}, only to {listing(allowed)}"
+                return Rejected(RejectionCause.NOT_PERMITTED, reason)
+        return [Staged(step.region, decode_content(step.content)) for step in steps]
+
+    def _refusal(self, writes: list[Staged]) -> Rejected | None:
+        faults = self._draft.preview(writes)
+        return Rejected(RejectionCause.ADMISSION, loggable("; ".join(faults))) if faults else None
