@@ -217,7 +217,7 @@ class LocalBoard:
                 return None
             cursor = batch.state.agents[self.agent].cursor
             window_end = batch.agenda.window_end(self.agent, max(after, cursor))
-            ready_at = max(window_end, debt.blocked_until)
+            ready_at = max(window_end, debt.ready_at)
             if ready_at > batch.now:
                 task.alarm.ring_by(ready_at)
                 return None

@@ -18,7 +18,7 @@ from blackboard.core.arguments import check_callable, check_name
 from blackboard.core.batch import Batch
 from blackboard.core.commands import Step, group_too_large
 from blackboard.core.decide import opening
-from blackboard.core.errors import ArgumentTypeError, BoardExistsError
+from blackboard.core.errors import ArgumentTypeError, BoardExistsError, StoreUnavailableError
 from blackboard.core.limits import MAX_COMMIT_BYTES, MEBIBYTE
 from blackboard.core.outcomes import RunLimits
 from blackboard.core.regions import Region
@@ -167,7 +167,9 @@ class Opener:
             task.dispatcher.host(agent)
         task.start()
         try:
-            await task.catch_up()
+            # The opening has landed, and the task outlasts an outage by itself.
+            with suppress(StoreUnavailableError):
+                await task.catch_up()
             # An async `notify` has by then been given its opening notification.
             await asyncio.sleep(0)
         except BaseException:

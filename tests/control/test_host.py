@@ -277,3 +277,14 @@ async def test_a_host_that_is_not_open_says_so_and_a_closed_one_leaves_no_task()
     assert asyncio.all_tasks() == before
     with pytest.raises(DetachedError, match="async with"):
         await host.get("b")
+
+
+async def test_a_goal_met_by_a_process_that_lacks_it_is_judged_by_the_host(store, clock):
+    rules = Rules(REGIONS, goal=lambda reader: reader.count("answers"))
+    async with hosting(store, clock, rules) as (host, ends):
+        await host.create("b")
+        await clock.advance(100)
+        async with attach_model(board_id="b", store=store, clock=clock) as other:
+            await other.control.write("answers", 42, writer="other")
+        await clock.advance(20)
+        assert ends == [("b", Completed())]

@@ -98,6 +98,8 @@ def attention_at(batch: Batch) -> datetime | None:
         idle_deadline(batch, batch.now),
         batch.state.claims.next_expiry(),
     ]
+    if batch.rules.goal is None and "goal" in batch.run.opened.functions:
+        moments.append(batch.now)
     agents = batch.state.agents
     for name, debt in batch.agenda.debts().items():
         if not debt.gave_up and agents[name].declaration.delivery != "pull":
