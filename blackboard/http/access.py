@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
-from typing import Literal, Self, TypeAlias
+from typing import Self, TypeAlias
 
 import msgspec
 from starlette.requests import Request
@@ -54,7 +54,7 @@ Authenticate: TypeAlias = Callable[[Request], Credential | Awaitable[Credential 
 
 class _TokenEntry(msgspec.Struct, forbid_unknown_fields=True):
     token: str
-    boards: list[str] | Literal["*"]
+    boards: list[str] | str
     agent: str | None = None
     viewer: bool = False
 
@@ -89,6 +89,8 @@ class BearerTokens:
                 if check_token(entry.token) in tokens:
                     raise ArgumentError("its token is that of an earlier entry")
                 boards = None if entry.boards == "*" else entry.boards
+                if isinstance(boards, str) or "*" in (boards or ()):
+                    raise ArgumentError('"boards" is a list of ids, or "*" alone for every board')
                 tokens[entry.token] = Credential(entry.agent, boards)
             except (msgspec.ValidationError, BlackboardError) as error:
                 raise FileFormatError(f"{name}, entry {number}: {error}") from None
@@ -130,12 +132,12 @@ class Gate:
         headers = dict(request.scope["headers"])
         if self._authenticate is None:
             self._check_host(headers.get(b"host", b"").decode("latin-1"))
-            if _is_from_another_site(headers):
+            if _is_from_another_site(headers, changes_state):
                 raise _refuse_page()
             return None
         # A browser adds cookies and passwords by itself, but asks before it sends JSON elsewhere.
         sends_json = headers.get(b"content-type", b"").startswith(b"application/json")
-        if changes_state and not sends_json and _is_from_another_site(headers):
+        if changes_state and not sends_json and _is_from_another_site(headers, changes_state):
             raise _refuse_page()
         found = self._authenticate(request)
         credential = await found if inspect.isawaitable(found) else found
@@ -159,9 +161,10 @@ class Gate:
         self._last_good_host = header
 
 
-def _is_from_another_site(headers: dict[bytes, bytes]) -> bool:
+def _is_from_another_site(headers: dict[bytes, bytes], changes_state: bool) -> bool:
     if (site := headers.get(b"sec-fetch-site")) is not None:
-        return site not in (b"same-origin", b"none")
+        # "none" is the address bar, but also wherever the site typed there redirects to.
+        return changes_state if site == b"none" else site != b"same-origin"
     source = headers.get(b"origin") or headers.get(b"referer")
     return source is not None and source.split(b"/")[2:3] != [headers.get(b"host")]
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from functools import cache
 from typing import Any
+from urllib.parse import quote
 
 from starlette.responses import Response
 from starlette.types import ASGIApp
@@ -46,7 +47,8 @@ def create_app(
         return openapi_document(routes, authenticated=not gate.is_open)
 
     async def describe(call: BoardCall) -> Response:
-        return answer({**document(), "servers": [{"url": call.request.scope["root_path"] or "/"}]})
+        prefix = quote(call.request.scope.get("root_path", ""))
+        return answer({**document(), "servers": [{"url": prefix or "/"}]})
 
     service = Service(host, Streams(check_integer(max_streams, "max_streams")))
     return Router(service, [*routes, Route("GET", "/openapi.json", describe, public=True)], gate)

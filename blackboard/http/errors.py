@@ -46,9 +46,12 @@ def answer_for(error: Exception, board_id: str | None, has_body: bool) -> tuple[
     """What a remote caller may be told. A status of 500 means that the fault is the server's."""
     if isinstance(error, RemoteError):
         return error.status, ErrorAnswer(error.error, error.detail)
-    if isinstance(error, StoreUnavailableError | errors.DetachedError):
-        in_doubt = getattr(error, "may_have_landed", True)
-        return 503, ErrorAnswer("unavailable", "the server cannot reach its store", None, in_doubt)
+    if isinstance(error, StoreUnavailableError):
+        detail = "the server cannot reach its store"
+        return 503, ErrorAnswer("unavailable", detail, None, error.may_have_landed)
+    if isinstance(error, errors.DetachedError):
+        detail = "the server is stopping, or its Host is not open"
+        return 503, ErrorAnswer("unavailable", detail, None, True)
     for kind, (status, name) in _ANSWERS.items():
         if isinstance(error, kind):
             # The full message names the database and the other boards in it.

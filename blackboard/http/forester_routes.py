@@ -9,8 +9,9 @@ from blackboard.core.agent_keys import AgentKeys
 from blackboard.core.arguments import check_name
 from blackboard.core.commands import Command, Lock, Put, Take, Unlock, prepare_group
 from blackboard.core.decide import writes
+from blackboard.core.limits import MAX_CONTENT_BYTES
 from blackboard.core.results import Conflict, Rejected, TakenValue
-from blackboard.http.routing import LARGE_BODY_BYTES, Route, answer, require_board
+from blackboard.http.routing import Route, answer, require_board
 from blackboard.http.service import BoardCall, Service, acting_agent, reading, task_for
 from blackboard.http.write_routes import decide, refusal_answer
 
@@ -57,7 +58,7 @@ def forester_routes(board_id: str, region: str) -> list[Route[Service]]:
         read("", AgentKeys.get),
         read("/locked", AgentKeys.is_locked),
         read("/contains", AgentKeys.contains),
-        Route("POST", "/bb/{key}", changing(Put), answers, None, Any, LARGE_BODY_BYTES),
+        Route("POST", "/bb/{key}", changing(Put), answers, None, Any, MAX_CONTENT_BYTES),
         *(
             Route("GET", f"/bb/{{key}}/{name}", changing(make), answers, changes_state=True)
             for name, make in (("take", Take), ("lock", Lock), ("unlock", Unlock))

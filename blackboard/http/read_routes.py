@@ -1,9 +1,12 @@
 """The routes that read."""
 
+import asyncio
 from bisect import bisect_right
+from collections.abc import AsyncIterator, Callable
+from operator import methodcaller
 
 import msgspec
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 
 from blackboard.core.histories import Record
 from blackboard.core.limits import MAX_CONTENT_BYTES
@@ -41,8 +44,8 @@ async def read_level(call: BoardCall) -> Response:
     """A page of a level's contributions."""
     task, board = await reading(call)
     found = board.records([region_in(call)], "level", *_bounds(call.query))
-    page = [record.as_contribution() for record in _cut(found, call.query)]
-    return answer(wire.LevelPage(page, len(page) < len(found), task.reader.sequence))
+    sequence = task.reader.sequence
+    return _page("contributions", found, Record.as_contribution, call.query.limit, sequence)
 
 
 async def read_changes(call: BoardCall) -> Response:
@@ -50,8 +53,10 @@ async def read_changes(call: BoardCall) -> Response:
     task, board = await reading(call)
     regions = None if call.query.region is None else set(call.query.region)
     found = board.records(regions, None, *_bounds(call.query))
-    page = [record.as_change() for record in _cut(found, call.query)]
-    return answer(wire.ChangesPage(page, len(page) < len(found), task.reader.sequence))
+    # Each kind of record has an `as_change` of its own.
+    return _page(
+        "changes", found, methodcaller("as_change"), call.query.limit, task.reader.sequence
+    )
 
 
 async def read_premise(call: BoardCall) -> Response:
@@ -96,14 +101,24 @@ def _bounds(query: wire.PageQuery) -> tuple[int, int, int | None]:
     return query.from_sequence, min(query.limit, wire.LARGEST_PAGE) + 1, query.to_sequence
 
 
-def _cut(records: list[Record], query: wire.PageQuery) -> list[Record]:
-    page = records[: min(query.limit, wire.LARGEST_PAGE)]
-    room = PAGE_BYTES
-    for count, record in enumerate(page, start=1):
-        room -= len(record.content)
-        if room < 0:
-            return page[:count]
-    return page
+def _page(
+    name: str, found: list[Record], show: Callable[[Record], object], limit: int, sequence: int
+) -> Response:
+    """A page is never cut short: older clients that give a limit do not look at `has_more`."""
+    records = found[: min(limit, wire.LARGEST_PAGE)]
+    rest = {"has_more": len(records) < len(found), "sequence": sequence}
+    if sum(len(record.content) for record in records) <= PAGE_BYTES:
+        return answer({name: [show(record) for record in records], **rest})
+
+    async def pieces() -> AsyncIterator[bytes]:
+        lead = b'{"%b":[' % name.encode()
+        for record in records:
+            yield lead + msgspec.json.encode(show(record))
+            lead = b","
+            await asyncio.sleep(0)
+        yield b"]," + msgspec.json.encode(rest).removeprefix(b"{")
+
+    return StreamingResponse(pieces(), media_type="application/json")
 
 
 _BOARD = "/boards/{board_id}"

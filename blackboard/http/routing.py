@@ -5,6 +5,7 @@ between names. This one works on the raw path.
 """
 
 import logging
+from codecs import BOM_UTF8
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
@@ -18,8 +19,13 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from blackboard.core.arguments import check_name
-from blackboard.core.errors import AccessDeniedError, ArgumentError, UnknownBoardError
-from blackboard.core.limits import MEBIBYTE
+from blackboard.core.errors import (
+    AccessDeniedError,
+    ArgumentError,
+    ContentTooLargeError,
+    UnknownBoardError,
+)
+from blackboard.core.limits import MAX_CONTENT_BYTES, MEBIBYTE
 from blackboard.http.access import Credential, Gate
 from blackboard.http.errors import RemoteError, answer_for
 from blackboard.http.wire import ErrorAnswer
@@ -30,6 +36,8 @@ logger = logging.getLogger("blackboard")
 
 SMALL_BODY_BYTES = MEBIBYTE // 4
 LARGE_BODY_BYTES = 16 * MEBIBYTE
+# Two names of the greatest length, and a few numbers.
+_COMMAND_BYTES = 2_500
 
 _encode = msgspec.json.Encoder().encode
 
@@ -55,7 +63,8 @@ class Route(Generic[Service]):
     """Each status other than a plain error, with its body's type; None if it has no body."""
     query: Any = None
     body: Any = None
-    max_body_bytes: int = SMALL_BODY_BYTES
+    max_content_bytes: int = 0
+    """Of what the body may hold for the board. A body that holds none must be small."""
     public: bool = False
     changes_state: bool = False
     """Although its method is GET."""
@@ -119,7 +128,11 @@ class Router(Generic[Service]):
         if route.query is not None:
             call.query = _read_query(request, route.query)
         if route.body is not None:
-            call.body = _decode_body(await _read_body(request, route.max_body_bytes), route.body)
+            limit = LARGE_BODY_BYTES if route.max_content_bytes else SMALL_BODY_BYTES
+            data = await _read_body(request, limit)
+            if len(data) > route.max_content_bytes > 0:
+                _refuse_bulky(data, route.max_content_bytes)
+            call.body = _decode_body(data, route.body)
         return await route.handler(call)
 
 
@@ -175,30 +188,49 @@ def _list_fields(kind: Any) -> set[str]:
 
 
 async def _read_body(request: Request, max_bytes: int) -> bytes:
+    for name, value in request.scope["headers"]:
+        if name == b"content-length" and value.isdigit() and int(value[:20]) > max_bytes:
+            raise _too_large(max_bytes)
     chunks: list[bytes] = []
-    room = max_bytes
+    size = 0
+    next_look = 1
     while True:
         message = await request.receive()
         if message["type"] != "http.request":
             raise ClientDisconnect
         chunks.append(message.get("body", b""))
-        room -= len(chunks[-1])
-        more = message.get("more_body", False)
-        if more and len(chunks) == 1:
-            declared = request.headers.get("content-length", "")
-            if declared.isdecimal() and int(declared[:20]) > max_bytes:
-                room = -1
-            elif chunks[0].lstrip().startswith(b"{"):
-                _refuse_deep_start(chunks[0])
-        if room < 0:
-            raise RemoteError(413, "too_large", f"this body's limit is {max_bytes:,} bytes")
-        if not more:
+        size += len(chunks[-1])
+        if size > max_bytes:
+            raise _too_large(max_bytes)
+        if not message.get("more_body", False):
             return b"".join(chunks)
+        if size >= next_look:
+            # Looking each time the body has doubled keeps the cost linear.
+            chunks = [b"".join(chunks)]
+            _refuse_deep_start(chunks[0])
+            next_look = 2 * size
+
+
+def _too_large(max_bytes: int) -> RemoteError:
+    return RemoteError(413, "too_large", f"this body's limit is {max_bytes:,} bytes")
+
+
+def _refuse_bulky(data: bytes, max_content_bytes: int) -> None:
+    """Decoded, a body of tiny values is thirty times its size, so rule out what cannot fit."""
+    # At most this much is layout, escapes and commands' own fields; too much only refuses less.
+    padding = sum(map(data.count, b" \t\r\n")) + 5 * data.count(b"\\")
+    if max_content_bytes > MAX_CONTENT_BYTES:
+        padding += _COMMAND_BYTES * data.count(b'"region"')
+    if len(data) - padding > max_content_bytes + SMALL_BODY_BYTES:
+        raise ContentTooLargeError(
+            f"the content is larger than the limit of {max_content_bytes // MEBIBYTE} MiB as "
+            "JSON; split it, or store it elsewhere and write a reference"
+        )
 
 
 def _refuse_deep_start(start: bytes) -> None:
     try:
-        msgspec.json.decode(start, type=msgspec.Raw)
+        msgspec.json.decode(start.removeprefix(BOM_UTF8), type=msgspec.Raw)
     except RecursionError:
         raise _too_deep() from None
     except (msgspec.DecodeError, ValueError):
@@ -211,7 +243,7 @@ def _too_deep() -> RemoteError:
 
 def _decode_body(data: bytes, kind: Any) -> Any:
     try:
-        data = data.removeprefix(b"\xef\xbb\xbf") or (b"null" if kind is Any else b"{}")
+        data = data.removeprefix(BOM_UTF8) or (b"null" if kind is Any else b"{}")
         return msgspec.json.decode(data, type=kind)
     except RecursionError:
         raise _too_deep() from None

@@ -50,8 +50,9 @@ async def stream_events(call: BoardCall) -> Response:
         store = call.service.host.store
         async with aclosing(follow(store, board.board_id, first, query.until_closed)) as log:
             async for event in log:
-                if isinstance(event, AgentRegistered) and event.sequence > task.reader.sequence:
-                    # The caller's scope may just have been narrowed.
+                # The caller's scope may have been narrowed, here or among the events skipped.
+                rescoped = isinstance(event, AgentRegistered) or event.sequence == first
+                if rescoped and event.sequence > task.reader.sequence:
                     await task.catch_up()
                 if shown := redact(event, board):
                     yield message("event", shown, event.sequence)

@@ -11,9 +11,10 @@ from blackboard.core.commands import prepare_group
 from blackboard.core.decide import turns
 from blackboard.core.decide.turns import Turn
 from blackboard.core.errors import BlackboardError, UnknownNotificationError, loggable
+from blackboard.core.limits import MAX_GROUP_BYTES
 from blackboard.core.results import Conflict, Rejected
 from blackboard.http import wire
-from blackboard.http.routing import LARGE_BODY_BYTES, Route, answer
+from blackboard.http.routing import Route, answer
 from blackboard.http.service import BoardCall, acting_agent, task_for
 from blackboard.http.write_routes import commit_answer, rule_failed
 
@@ -113,6 +114,6 @@ ROUTES = [
         finish_turn,
         {200: wire.CommitAnswer, 409: Conflict, 422: Rejected},
         body=wire.ResultBody,
-        max_body_bytes=LARGE_BODY_BYTES,
+        max_content_bytes=MAX_GROUP_BYTES,
     ),
 ]

@@ -13,6 +13,7 @@ from blackboard.core.batch import Batch
 from blackboard.core.commands import Command, Group, SetPremise, Write, prepare_group
 from blackboard.core.decide import opening, turns, writes
 from blackboard.core.errors import AccessDeniedError, BlackboardError, RunClosedError
+from blackboard.core.limits import MAX_CONTENT_BYTES, MAX_GROUP_BYTES
 from blackboard.core.results import (
     CommitResult,
     Conflict,
@@ -25,7 +26,7 @@ from blackboard.core.results import (
 )
 from blackboard.http import wire
 from blackboard.http.errors import RemoteError
-from blackboard.http.routing import LARGE_BODY_BYTES, Route, answer
+from blackboard.http.routing import Route, answer
 from blackboard.http.service import BoardCall, acting_agent, region_in, task_for
 
 T = TypeVar("T")
@@ -145,7 +146,8 @@ def _result_answer(result: Landed) -> wire.ResultAnswer:
 def _route(method: str, path: str, handler: Any, body: Any, answers: dict[int, Any]) -> Route[Any]:
     path = f"/boards/{{board_id}}{path}"
     answers = {**answers, 409: Conflict, 422: Rejected}
-    return Route(method, path, handler, answers, body=body, max_body_bytes=LARGE_BODY_BYTES)
+    limit = MAX_GROUP_BYTES if body is wire.CommitBody else MAX_CONTENT_BYTES
+    return Route(method, path, handler, answers, body=body, max_content_bytes=limit)
 
 
 ROUTES = [
