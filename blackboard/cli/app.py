@@ -15,6 +15,7 @@ from blackboard.cli.failures import reported_plainly
 from blackboard.cli.fork import fork
 from blackboard.cli.keys import keys
 from blackboard.cli.log import log
+from blackboard.cli.mcp import mcp
 from blackboard.cli.serve import serve
 from blackboard.cli.show import show
 from blackboard.cli.terminal import say
@@ -29,7 +30,21 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in demo, serve, boards, log, show, diff, why, fork, export, import_, verify, delete:
+for _command in (
+    demo,
+    serve,
+    boards,
+    log,
+    show,
+    diff,
+    why,
+    fork,
+    export,
+    import_,
+    verify,
+    delete,
+    mcp,
+):
     app.command(_command.__name__.removesuffix("_"))(_command)
 app.add_typer(keys)
 

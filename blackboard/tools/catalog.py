@@ -19,6 +19,14 @@ Cursor: TypeAlias = Annotated[
 Offset: TypeAlias = Annotated[
     int, Meta(ge=0, description="Only to read on in a value that was cut: give its next_offset.")
 ]
+WriteOffset: TypeAlias = Annotated[
+    int,
+    Meta(
+        ge=0,
+        description="Only to read on in a write that was cut: give its next_offset, "
+        "with its own sequence as from_sequence.",
+    ),
+]
 Key: TypeAlias = Annotated[str, Meta(min_length=1, max_length=256)]
 Token: TypeAlias = Annotated[int, Meta(ge=1, description="The token of your claim on the key.")]
 Lease: TypeAlias = Annotated[float, Meta(gt=0, le=LONGEST_LEASE_SECONDS)]
@@ -42,6 +50,8 @@ class ReadRegions(Tool):
 
     name = "blackboard_read_regions"
 
+    skip: Annotated[int, Meta(ge=0, description="Only to read on: give next_skip.")] = 0
+
 
 class ReadLevel(Tool):
     """Read what agents have contributed to a level, oldest first."""
@@ -51,7 +61,7 @@ class ReadLevel(Tool):
 
     level: str
     from_sequence: Cursor = 0
-    offset: Offset = 0
+    offset: WriteOffset = 0
 
 
 class ReadPremise(Tool):
@@ -70,7 +80,7 @@ class ReadBoard(Tool):
     name = "blackboard_read_board"
 
     from_sequence: Cursor = 0
-    offset: Offset = 0
+    offset: WriteOffset = 0
 
 
 class GetKey(Tool):
@@ -119,7 +129,7 @@ class Ack(Tool):
 class Change(Tool):
     """A tool whose arguments, in order, are those of a command."""
 
-    access = "write"
+    access: ClassVar[Access] = "write"
     makes: ClassVar[Any]
 
     def command(self) -> Command:
@@ -188,6 +198,9 @@ class TakeKey(KeyChange):
     makes = commands.Take
 
     token: Token | None = None
+    expected_version: (
+        Annotated[int, Meta(ge=0, description="Take only at this version, which you read.")] | None
+    ) = None
 
 
 class LockKey(KeyChange):

@@ -1,10 +1,9 @@
 """What the reading tools answer: an object for the model, and the value for the application."""
 
+import time
 from bisect import bisect_right
 from functools import partial
 from typing import Any
-
-import msgspec
 
 from blackboard.core.agents import AgentBoard
 from blackboard.core.errors import UnsetPremiseError
@@ -31,13 +30,14 @@ async def read(board: AgentBoard, call: catalog.Tool, room: int) -> Answer:
         case catalog.ListKeys():
             return await _keys(board, call, room)
         case catalog.Wait():
-            return await _notification(board, call)
-        case _:
-            return await _regions(board, room)
+            return await _notification(board, call, room)
+        case catalog.ReadRegions():
+            return await _regions(board, call, room)
+    raise TypeError(f"{call.name} is not a read")
 
 
-async def _regions(board: AgentBoard, room: int) -> Answer:
-    regions, scopes = await board.read_regions(), await board.scopes()
+async def _regions(board: AgentBoard, call: catalog.ReadRegions, room: int) -> Answer:
+    regions, scopes = (await board.read_regions())[call.skip :], await board.scopes()
     shown: list[dict[str, Any]] = [
         {
             "name": region.name,
@@ -47,15 +47,17 @@ async def _regions(board: AgentBoard, room: int) -> Answer:
         }
         for region in regions
     ]
-    room -= size_of({"regions": [], "not_shown": len(shown)})
+    room -= size_of({"regions": [], "has_more": False, "next_skip": call.skip + len(shown)})
     count = count_fitting(shown, room)
+    more = {"has_more": True, "next_skip": call.skip + count} if count < len(shown) else {}
+    shown, regions = shown[:count], regions[:count]
     room -= size_of(shown)
+    # Names come first, as the writing tools show the schemas too.
     for entry, region in zip(shown, regions, strict=True):
         if region.json_schema and (size := size_of({"schema": region.json_schema})) <= room:
             entry["schema"] = region.json_schema
             room -= size
-    hidden = {"not_shown": len(shown) - count} if count < len(shown) else {}
-    return {"regions": shown[:count], **hidden}, regions
+    return {"regions": shown, **more}, regions
 
 
 async def _premise(board: AgentBoard, call: catalog.ReadPremise, room: int) -> Answer:
@@ -88,8 +90,21 @@ async def _keys(board: AgentBoard, call: catalog.ListKeys, room: int) -> Answer:
     return {"keys": page, "has_more": more, **({"next_after": page[-1]} if more else {})}, page
 
 
-async def _notification(board: AgentBoard, call: catalog.Wait) -> Answer:
+async def _notification(board: AgentBoard, call: catalog.Wait, room: int) -> Answer:
+    started = time.monotonic()
     note = await board.next_notification(call.after, call.seconds)
     if note is None:
-        return {"notification": None, "why": "nothing came in time, or the run has ended"}, None
-    return {"notification": {**msgspec.structs.asdict(note), "regions": sorted(note.regions)}}, note
+        # Only the end of the run cuts a wait short, and a model not told so would wait for ever.
+        if time.monotonic() - started < call.seconds / 2:
+            return {"notification": None, "why": "the run has ended, so stop waiting"}, None
+        return {"notification": None, "why": "nothing came in time"}, None
+    shown: dict[str, Any] = {
+        "notification_id": note.notification_id,
+        "from_sequence": note.from_sequence,
+        "to_sequence": note.to_sequence,
+    }
+    regions = sorted(note.regions)
+    room -= size_of({"notification": {**shown, "regions": [], "more_regions": len(regions)}})
+    count = count_fitting(regions, room)
+    hidden = {"more_regions": len(regions) - count} if count < len(regions) else {}
+    return {"notification": {**shown, "regions": regions[:count], **hidden}}, note

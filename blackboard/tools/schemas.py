@@ -5,11 +5,12 @@ The root is a plain object, with no `$ref` or `anyOf` of its own, and every arra
 
 import re
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from typing import Any
 
 import msgspec
 
-from blackboard.core.regions import Region
+from blackboard.core.regions import Level, Region
 from blackboard.core.schemas import lift_root
 from blackboard.tools import catalog
 from blackboard.tools.catalog import Tool
@@ -48,16 +49,31 @@ def _optional(part: JsonSchema) -> JsonSchema:
 
 
 def _content_schema(regions: Sequence[Region], pushes: bool, definitions: JsonSchema) -> JsonSchema:
-    choices = []
+    """Regions that take the same content share one choice, which names them."""
+    alike: dict[bytes, list[Region]] = {}
     for region in regions:
-        if region.json_schema is not None:
-            schema = _adopt(region.json_schema, definitions, pushes)
-            about = f"For {region.name}. {schema.get('description', '')}".strip()
-            choices.append({**schema, "description": about})
-    if free := [region.name for region in regions if region.json_schema is None]:
-        where = f"For {', '.join(free)}: any" if choices else "Any"
-        choices.append({"description": f"{where} JSON value, given as it is and not as a string."})
+        shape = msgspec.json.encode([region.json_schema, _unique_by(region)])
+        alike.setdefault(shape, []).append(region)
+    choices = []
+    for group in alike.values():
+        recorded, field = group[0].json_schema, _unique_by(group[0])
+        about = [f"For {', '.join(region.name for region in group)}."]
+        if recorded is not None:
+            schema = _adopt(recorded, definitions, pushes)
+        elif field is not None:
+            schema = {"type": "object", "required": [field]}
+        else:
+            schema = {"description": "Any JSON value. Give an object as it is, not as JSON text."}
+        if "description" in schema:
+            about.append(schema["description"])
+        if field is not None:
+            about.append(f"One that repeats an earlier `{field}` adds nothing.")
+        choices.append({**schema, "description": " ".join(about)})
     return choices[0] if len(choices) == 1 else {"anyOf": choices}
+
+
+def _unique_by(region: Region) -> str | None:
+    return region.unique_by if isinstance(region, Level) else None
 
 
 def _adopt(json_schema: JsonSchema, definitions: JsonSchema, element: bool) -> JsonSchema:
@@ -75,7 +91,7 @@ def _adopt(json_schema: JsonSchema, definitions: JsonSchema, element: bool) -> J
         if name not in moved:
             unique = re.sub(r"[^\w-]", "_", name, flags=re.ASCII)
             while unique in definitions:
-                unique += "_"
+                unique += f"_{len(definitions)}"
             moved[name] = unique
             definitions[unique] = {}
             definitions[unique] = _rewrite(own[name], move)
@@ -97,7 +113,7 @@ def _rewrite(schema: Any, move: Callable[[str], str]) -> Any:
         elif keyword in _NAMED_SCHEMAS:
             rewritten[keyword] = {name: _rewrite(each, move) for name, each in value.items()}
         elif keyword != "discriminator":
-            rewritten[keyword] = value if keyword in _DATA else _rewrite(value, move)
+            rewritten[keyword] = deepcopy(value) if keyword in _DATA else _rewrite(value, move)
     if rewritten.get("type") == "array" and not isinstance(rewritten.get("items"), dict):
         rewritten["items"] = {}
     return rewritten

@@ -17,6 +17,7 @@ from blackboard.core.errors import ArgumentError, listing, loggable, suggestion
 from blackboard.core.regions import Region
 from blackboard.core.strict_json import parse_json
 from blackboard.tools import catalog
+from blackboard.tools.call_ids import CallIds
 from blackboard.tools.catalog import Tool
 from blackboard.tools.reading import Answer, read
 from blackboard.tools.schemas import input_schema
@@ -24,12 +25,13 @@ from blackboard.tools.writing import Writer
 
 DEFAULT_MAX_BYTES = 16 * 1024
 SMALLEST_MAX_BYTES = 256
+# A mistake may quote the model's own text, which must not crowd out the advice after it.
+LONGEST_MISTAKE_CHARACTERS = 500
 
 _WRONG_REGION = (errors.UndeclaredRegionError, errors.RegionKindError, errors.ReadNotPermittedError)
 _WRONG_ARGUMENTS = (
     msgspec.ValidationError,
     errors.ArgumentError,
-    errors.ArgumentTypeError,
     errors.ContentError,
     errors.FileFormatError,
     errors.UnknownNotificationError,
@@ -56,6 +58,7 @@ class ToolSet:
         self._board = board
         self._max_bytes = max_bytes
         self._writer = Writer(board, staged)
+        self._call_ids = CallIds(board.note)
         self._regions = {tool.name: _regions_for(tool, regions, scopes) for tool in catalog.TOOLS}
         self._tools = {
             tool.name: tool
@@ -150,20 +153,23 @@ class ToolSet:
         tool = self._tools.get(name)
         if tool is None:
             close = suggestion(str(name), self._tools)
-            return _error(f"there is no tool {name!r:.100}{close}; use {listing(self._tools)}")
+            return error_result(
+                f"there is no tool {name!r:.100}{close}; use {listing(self._tools)}"
+            )
         try:
             shown, value = await self._dispatch(_parse(tool, arguments), call_id)
         except _WRONG_REGION:
             field = tool.__struct_fields__[0]
             names = listing(region.name for region in self._regions[name])
-            return _error(f"{name} cannot use that {field}; `{field}` must be one of {names}")
+            return error_result(f"{name} cannot use that {field}; `{field}` must be one of {names}")
         except _WRONG_ARGUMENTS as mistake:
-            return _error(f"{mistake}. {self._usage(tool)}")
+            return error_result(f"{mistake!s:.{LONGEST_MISTAKE_CHARACTERS}}. {self._usage(tool)}")
         return ToolResult(msgspec.json.encode(shown).decode(), False, value)
 
     async def _dispatch(self, call: Tool, call_id: str | None) -> Answer:
+        key = self._call_ids.key_for(call, call_id) if call_id else None
         if isinstance(call, catalog.Change):
-            return await self._writer.change(call, call_id, self._max_bytes)
+            return await self._writer.change(call.command(), key, self._max_bytes)
         if isinstance(call, catalog.Ack):
             await self._board.ack(call.notification_id)
             return {"status": "acknowledged"}, None
@@ -221,5 +227,5 @@ def _expected(part: dict[str, Any]) -> str:
     return str(part.get("type", "JSON"))
 
 
-def _error(message: str) -> ToolResult:
+def error_result(message: str) -> ToolResult:
     return ToolResult(msgspec.json.encode({"error": loggable(message)}).decode(), is_error=True)

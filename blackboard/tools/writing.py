@@ -1,7 +1,6 @@
 """What the writing tools do: commit at once, or check and collect."""
 
 import asyncio
-from hashlib import sha256
 from typing import Any
 
 import msgspec
@@ -10,12 +9,22 @@ from msgspec.structs import replace
 from blackboard.core.agents import AgentBoard
 from blackboard.core.commands import Claim, Command, KeyCommand, Take
 from blackboard.core.errors import ArgumentError
-from blackboard.core.results import Conflict, Refusal, Rejected, TakenValue, sole
-from blackboard.tools.budget import fit
-from blackboard.tools.catalog import Change, KeyChange
+from blackboard.core.results import (
+    CommitResult,
+    Conflict,
+    KeyEntry,
+    Refusal,
+    Rejected,
+    RejectionCause,
+    TakenValue,
+    explain_refusal,
+    sole,
+)
+from blackboard.tools.budget import fit, size_of
 from blackboard.tools.reading import Answer
 
-MOST_CALL_IDS_REMEMBERED = 1_024
+# More than a take's answer needs around its value.
+_TAKE_WRAPPING_BYTES = 128
 
 
 class Writer:
@@ -27,12 +36,11 @@ class Writer:
         self._staged = staged
         self._staged_answers: dict[str, Answer] = {}
         self._staging = asyncio.Lock()
-        self._uses: dict[str, tuple[bytes, int]] = {}
 
-    async def change(self, call: Change, call_id: str | None, room: int) -> Answer:
-        key = self._idempotency_key(call, call_id) if call_id else None
-        command = call.command()
+    async def change(self, command: Command, key: str | None, room: int) -> Answer:
         if not self._staged:
+            if isinstance(command, Take):
+                await self._look_before(command, room)
             return _landed(command, await self._board.commit([command], idempotency_key=key), room)
         async with self._staging:
             if key in self._staged_answers:
@@ -43,35 +51,55 @@ class Writer:
             return answer
 
     async def _stage(self, command: Command, room: int) -> Answer:
-        shown: dict[str, Any] = {"status": "staged", "note": "it lands when your turn ends"}
+        shown: dict[str, Any] = {
+            "status": "staged",
+            "note": "it lands, and reads show it, when your turn ends",
+        }
         if isinstance(command, Take):
             place = command.region, command.key
             if any(isinstance(c, KeyCommand) and (c.region, c.key) == place for c in self.commands):
                 raise ArgumentError("you have changed this key in this turn; take it in the next")
+            entry = await self._look_before(command, room)
             # The version ties the take, when it lands, to the value that the model is shown now.
-            entry = await self._board.keys(command.region).entry(command.key)
-            command = replace(command, expected_version=entry.version if entry else 0)
+            version = entry.version if entry else 0
+            if command.expected_version not in (None, version):
+                return _refused(Conflict(version))
+            command = replace(command, expected_version=version)
             shown = fit({**shown, "value": entry and entry.value}, "value", 0, room)
         if (refusal := await self._board.check([*self.commands, command])) is not None:
-            return _refused(refusal)
+            return await self._explain(refusal)
         self.commands.append(command)
         return shown, command
 
-    def _idempotency_key(self, call: Change, call_id: str) -> str:
-        """Some providers number their calls from zero in every reply, so the id is not enough."""
-        fingerprint = sha256(msgspec.json.encode([call.name, call], order="sorted")).digest()
-        previous, use = self._uses.pop(call_id, (fingerprint, 0))
-        use += previous != fingerprint
-        self._uses[call_id] = fingerprint, use
-        if len(self._uses) > MOST_CALL_IDS_REMEMBERED:
-            del self._uses[next(iter(self._uses))]
-        note = self._board.note
-        # Lock, unlock, lock under one id are three changes. A retried turn keeps its start.
-        scope = [call_id, note and note.from_sequence, use if isinstance(call, KeyChange) else 0]
-        return "tool-" + sha256(fingerprint + ascii(scope).encode()).hexdigest()[:32]
+    async def _explain(self, refusal: Refusal) -> Answer:
+        """A group is refused as a whole, so the fault may lie with what was staged before."""
+        shown, _ = _refused(refusal)
+        if not self.commands:
+            return shown, refusal
+        if (earlier := await self._board.check(self.commands)) is not None:
+            reason = (
+                f"a write that you staged earlier can no longer land ({explain_refusal(earlier)}), "
+                "so none will; end your turn"
+            )
+            cause = earlier.cause if isinstance(earlier, Rejected) else RejectionCause.STALE
+            return _refused(Rejected(cause, reason))
+        if isinstance(refusal, Conflict):
+            shown["reason"] += ". current_version counts your staged writes, and reads do not"
+        return shown, refusal
+
+    async def _look_before(self, take: Take, room: int) -> KeyEntry | None:
+        """What a take's answer cut off could not be read afterwards, so it is read first."""
+        entry = await self._board.keys(take.region).entry(take.key)
+        unread = take.expected_version is None
+        if entry and unread and size_of(entry.value) + _TAKE_WRAPPING_BYTES > room:
+            raise ArgumentError(
+                "nothing was taken, as the value is too long for one answer; read it in parts "
+                f"with blackboard_get_key, then take it with expected_version {entry.version}"
+            )
+        return entry
 
 
-def _landed(command: Command, results: Any, room: int) -> Answer:
+def _landed(command: Command, results: CommitResult, room: int) -> Answer:
     result = sole(results)
     if isinstance(result, Conflict | Rejected):
         return _refused(result)

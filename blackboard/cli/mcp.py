@@ -1,0 +1,200 @@
+"""`blackboard mcp`."""
+
+import asyncio
+import os
+import signal
+import sys
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, redirect_stdout, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any
+
+import anyio
+import typer
+
+from blackboard import AgentBoard, ArgumentError, Model, Rules, Store, attach_model, open_store
+from blackboard.cli.arguments import BoardId
+from blackboard.cli.rules_option import RulesOption, import_rules
+from blackboard.control.host import RulesSource, rules_for
+from blackboard.control.model import task_of
+from blackboard.core.arguments import check_name
+from blackboard.core.decide import opening
+from blackboard.core.errors import AccessDeniedError, RunClosedError, UnknownNotificationError
+
+if TYPE_CHECKING:
+    from blackboard.http import BoardClient
+    from blackboard.tools import ToolSet
+
+TOKEN_VARIABLE = "BLACKBOARD_TOKEN"
+# Short, so that the model hears of an outage before its client gives up on the call.
+SERVER_OUTAGE_SECONDS = 5
+
+
+def mcp(
+    place: Annotated[
+        str,
+        typer.Argument(
+            metavar="STORE_OR_URL",
+            help=f"A SQLite file, a store URL, or a server's URL (token: ${TOKEN_VARIABLE}).",
+            show_default=False,
+        ),
+    ],
+    board: BoardId,
+    agent: Annotated[
+        str, typer.Option("--agent", metavar="NAME", help="The agent that the assistant acts as.")
+    ],
+    subscribe: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--subscribe",
+            metavar="REGION",
+            help="A region to be notified of; may be repeated. A new agent's default is all.",
+        ),
+    ] = None,
+    rules: RulesOption = None,
+    read_only: Annotated[
+        bool, typer.Option("--read-only", help="Offer no tool that writes.")
+    ] = False,
+) -> None:
+    """Offer a board to an assistant, as an MCP server on stdio."""
+    seat = _Seat(board, check_name(agent, "--agent"), subscribe or None, read_only)
+    # The SDK reads standard input in a thread that no interrupt stops. Commits are atomic.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    with redirect_stdout(sys.stderr):
+        if not place.strip().lower().startswith(("http://", "https://")):
+            anyio.run(_serve_store, seat, open_store(place), import_rules(rules))
+        elif rules is None:
+            anyio.run(_serve_remote, seat, place)
+        else:
+            raise ArgumentError("a server applies its own rules; leave out --rules")
+
+
+@dataclass
+class _Seat:
+    """The assistant's place at a board."""
+
+    board_id: str
+    agent: str
+    subscribes_to: list[str] | None
+    read_only: bool
+    joined: bool = False
+
+    @property
+    def is_notified(self) -> bool:
+        """An onlooker is not registered, so that no `drain` waits for it."""
+        return not self.read_only or self.subscribes_to is not None
+
+    async def tools(
+        self, board: AgentBoard, join: Callable[..., Awaitable[None]], rules: Rules
+    ) -> "ToolSet":
+        from blackboard.tools import ToolSet
+
+        if self.is_notified and not self.joined:
+            # An ended run can still be read, and the next is joined if the application opens one.
+            with suppress(RunClosedError):
+                await join(**await self._wishes(board, rules))
+                self.joined = True
+        toolset = await ToolSet.for_board(board, ack=self.is_notified, wait=self.is_notified)
+        if not self.read_only:
+            return toolset
+        own_cursor = ["blackboard_ack"] if self.is_notified else []
+        return toolset.select(*toolset.read_only().names, *own_cursor)
+
+    async def _wishes(self, board: AgentBoard, rules: Rules) -> dict[str, Any]:
+        wishes = {"subscribes_to": self.subscribes_to} if self.subscribes_to else {}
+        with suppress(UnknownNotificationError):
+            await board.next_notification(timeout=0)
+            return wishes
+        defaults: dict[str, Any] = {"subscribes_to": (await board.scopes()).readable}
+        for declared in rules.agents:
+            if declared.name == self.agent:
+                defaults["subscribes_to"] = declared.reads_from or defaults["subscribes_to"]
+                for scope in "subscribes_to", "writes_to", "reads_from":
+                    if (names := getattr(declared, scope)) is not None:
+                        defaults[scope] = names
+        return defaults | wishes
+
+
+class _Attachment:
+    """Follows a board from run to run, opening none, and hosting none of its agents."""
+
+    def __init__(self, seat: _Seat, store: Store, rules: Rules) -> None:
+        self._seat = seat
+        self._store = store
+        self._rules = rules
+        self._model: Model | None = None
+        self._exits = AsyncExitStack()
+        self._attaching = asyncio.Lock()
+
+    async def tools(self) -> "ToolSet":
+        async with self._attaching:
+            model = await self._latest()
+        board = model.control.as_agent(self._seat.agent)
+        return await self._seat.tools(board, partial(self._join, model), self._rules)
+
+    async def close(self) -> None:
+        await self._exits.aclose()
+
+    async def _latest(self) -> Model:
+        if self._model is not None:
+            await self._model.control.catch_up()
+            task = task_of(self._model)
+            if task.batch.run is task.log.state.runs[-1]:
+                return self._model
+        async with AsyncExitStack() as exits:
+            self._model = await exits.enter_async_context(
+                attach_model(
+                    board_id=self._seat.board_id,
+                    store=self._store,
+                    regions=None if self._seat.read_only else self._rules.regions,
+                    admission_rule=self._rules.admission_rule,
+                    termination_predicate=self._rules.termination_predicate,
+                    goal=self._rules.goal,
+                    reopen=False,
+                )
+            )
+            earlier, self._exits = self._exits, exits.pop_all()
+        await earlier.aclose()
+        return self._model
+
+    async def _join(self, model: Model, **wishes: Any) -> None:
+        task, name = task_of(model), self._seat.agent
+        known = task.log.state.agents.get(name)
+        if known is not None and known.declaration.delivery == "run":
+            raise ArgumentError(
+                f"agent {name!r} is run by the application, whose work the assistant would "
+                "acknowledge; give --agent another name"
+            )
+        await task.submit(opening.join, (name, wishes))
+
+
+async def _serve_store(seat: _Seat, store: Store, source: RulesSource | None) -> None:
+    from blackboard.tools.mcp import ToolServer
+
+    attachment = _Attachment(seat, store, await rules_for(source, seat.board_id))
+    try:
+        await ToolServer(await attachment.tools(), attachment.tools).serve_stdio()
+    finally:
+        await attachment.close()
+
+
+async def _serve_remote(seat: _Seat, url: str) -> None:
+    from blackboard.tools.mcp import ToolServer
+
+    async with _client(seat, url) as client:
+        tools = partial(seat.tools, client, client.join, Rules())
+        try:
+            first = await tools()
+        except AccessDeniedError as error:
+            raise AccessDeniedError(f"{error} (the token is read from {TOKEN_VARIABLE})") from None
+        await ToolServer(first, tools).serve_stdio()
+
+
+def _client(seat: _Seat, url: str) -> "BoardClient":
+    from blackboard.http import BoardClient
+
+    token = os.environ.get(TOKEN_VARIABLE, "").strip() or None
+    return BoardClient(
+        url.strip(), seat.board_id, seat.agent, token=token, outage_timeout=SERVER_OUTAGE_SECONDS
+    )
