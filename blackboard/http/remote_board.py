@@ -17,7 +17,12 @@ from blackboard.core.agents import Notification, Scopes, check_notification, che
 from blackboard.core.arguments import Duration, check_integer, check_name, check_timeout
 from blackboard.core.commands import Command, SetPremise, Take, Write, prepare_group
 from blackboard.core.decide.turns import Turn
-from blackboard.core.errors import RunClosedError
+from blackboard.core.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    RunClosedError,
+    UndeclaredRegionError,
+)
 from blackboard.core.regions import Region, recorded_region
 from blackboard.core.results import (
     BoardChange,
@@ -263,7 +268,10 @@ def _commit_result(response: httpx2.Response) -> CommitResult:
 
 
 def _region(name: str) -> str:
-    return segment(check_name(name, "a region's name"))
+    try:
+        return segment(check_name(name, "a region's name"))
+    except (ArgumentError, ArgumentTypeError) as error:
+        raise UndeclaredRegionError(f"no region has this name: {error}") from None
 
 
 def _deadline(seconds: float | None) -> float | None:

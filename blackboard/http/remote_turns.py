@@ -17,7 +17,6 @@ from blackboard.core.limits import MAX_INTEGER
 from blackboard.http import wire
 from blackboard.http.connection import Connection, decode
 from blackboard.http.remote_board import RemoteBoard, post_commands
-from blackboard.http.retries import pause_after
 from blackboard.tasks import Chores, complete
 
 T = TypeVar("T")
@@ -26,7 +25,6 @@ logger = logging.getLogger("blackboard")
 
 RELEASE_SECONDS = 2.0
 PAUSE_AFTER_OUTAGE_SECONDS = 0.2
-LONGEST_PAUSE_FOR_A_TURN_SECONDS = 1.0
 # Most turns are over by then, and never open a stream to hear of the run's end.
 WATCH_AFTER_SECONDS = 0.25
 
@@ -46,17 +44,10 @@ async def insist(request: Callable[[], Awaitable[T]]) -> T:
 
 async def take_turns(board: RemoteBoard, connection: Connection, handler: TurnHandler) -> None:
     """Return when the run has ended."""
-    misses = 0
     while True:
         if turn := await _start_turn(connection, board.agent):
-            misses = 0
             await turn.take(handler)
-            continue
-        if misses > 1:
-            # A notification is no promise of a turn, so asking again at once could spin.
-            await asyncio.sleep(pause_after(misses - 1, None, LONGEST_PAUSE_FOR_A_TURN_SECONDS))
-        misses += 1
-        if await insist(board.next_notification) is None:
+        elif await insist(board.next_notification) is None:
             return
 
 
@@ -88,7 +79,7 @@ class _RemoteTurn:
         note = self._note = started.notification
         self._connection = connection
         self._started = started
-        self._board = RemoteBoard(connection, note.board_id, note.agent, started.turn)
+        self._board = RemoteBoard(connection, note.board_id, note.agent, Turn(started.turn, note))
         self._path = f"/turns/{started.turn}"
         self._body = wire.TurnBody(note.from_sequence, note.to_sequence, agent=note.agent)
 
