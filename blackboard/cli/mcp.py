@@ -90,30 +90,46 @@ class _Seat:
     ) -> "ToolSet":
         from blackboard.tools import ToolSet
 
-        if self.is_notified and not self.joined:
-            # An ended run can still be read, and the next is joined if the application opens one.
-            with suppress(RunClosedError):
-                await join(**await self._wishes(board, rules))
-                self.joined = True
-        toolset = await ToolSet.for_board(board, ack=self.is_notified, wait=self.is_notified)
+        pulls = self.joined or (self.is_notified and await self._join(board, join, rules))
+        toolset = await ToolSet.for_board(board, ack=pulls, wait=pulls)
         if not self.read_only:
             return toolset
-        own_cursor = ["blackboard_ack"] if self.is_notified else []
+        own_cursor = ["blackboard_ack"] if pulls else []
         return toolset.select(*toolset.read_only().names, *own_cursor)
 
-    async def _wishes(self, board: AgentBoard, rules: Rules) -> dict[str, Any]:
-        wishes = {"subscribes_to": self.subscribes_to} if self.subscribes_to else {}
-        with suppress(UnknownNotificationError):
-            await board.next_notification(timeout=0)
-            return wishes
-        defaults: dict[str, Any] = {"subscribes_to": (await board.scopes()).readable}
+    async def _join(
+        self, board: AgentBoard, join: Callable[..., Awaitable[None]], rules: Rules
+    ) -> bool:
+        """Whether the agent is registered now. What it has already declared is left alone."""
+        readable = (await board.scopes()).readable
+        known = await _is_registered(board)
+        wishes = {} if known else self._first_declaration(readable, rules)
+        if self.subscribes_to:
+            wishes["subscribes_to"] = self.subscribes_to
+        # An ended run can still be read, and the next is joined if the application opens one.
+        with suppress(RunClosedError):
+            await join(**wishes)
+            self.joined = True
+        return known or self.joined
+
+    def _first_declaration(self, readable: frozenset[str], rules: Rules) -> dict[str, Any]:
+        defaults: dict[str, Any] = {"subscribes_to": readable}
         for declared in rules.agents:
             if declared.name == self.agent:
-                defaults["subscribes_to"] = declared.reads_from or defaults["subscribes_to"]
+                if declared.reads_from is not None:
+                    defaults["subscribes_to"] = declared.reads_from
                 for scope in "subscribes_to", "writes_to", "reads_from":
                     if (names := getattr(declared, scope)) is not None:
                         defaults[scope] = names
-        return defaults | wishes
+        return defaults
+
+
+async def _is_registered(board: AgentBoard) -> bool:
+    try:
+        await board.next_notification(timeout=0)
+    except UnknownNotificationError:
+        return False
+    return True
 
 
 class _Attachment:

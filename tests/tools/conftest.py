@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture(params=["local", "remote"])
+def where(request):
+    return request.param
