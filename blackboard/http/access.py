@@ -75,7 +75,8 @@ class BearerTokens:
         """Read a JSON list of `{"token", "agent" or "viewer": true, "boards": [ids] or "*"}`."""
         name = os.fspath(path)
         with Path(path).open("rb") as stream:
-            document = parse_json(read_text(stream, name, max_bytes=MAX_TOKENS_FILE_BYTES), name)
+            text = read_text(stream, name, max_bytes=MAX_TOKENS_FILE_BYTES)
+        document = text.strip() and parse_json(text, name)
         if not isinstance(document, list) or not document:
             raise FileFormatError(
                 f'{name} must hold a list such as [{{"token": "…", "agent": "a", "boards": "*"}}]'

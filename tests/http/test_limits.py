@@ -139,3 +139,19 @@ async def test_streams_that_race_for_the_last_places_do_not_exceed_the_bound(htt
     for response in responses:
         await response.aclose()
     assert sorted(response.status_code for response in responses) == [200] * 3 + [429] * 17
+
+
+async def test_a_stream_whose_client_has_stopped_reading_loses_its_place(host, monkeypatch):
+    monkeypatch.setattr("blackboard.http.streams.SEND_TIMEOUT_SECONDS", 0.05)
+    model = await host.get("b")
+    for _ in range(8):
+        await model.control.write("notes", "x" * 4_000_000, writer="w")
+    async with (
+        client_of(host, max_streams=1) as http,
+        stream(http, "/boards/b/events"),
+        asyncio.timeout(PATIENCE_SECONDS),
+    ):
+        path = "/boards/b/notifications?agent=a&timeout=0"
+        while (response := await http.get(path)).status_code == 429:
+            pass
+    assert response.text == "event: timeout\ndata: {}\n\n"
