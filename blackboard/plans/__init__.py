@@ -6,6 +6,7 @@ with needs_extra("plans", "blackboard.plans"):
     from blackboard.plans.attempts import Attempt
     from blackboard.plans.checking import check_plan
     from blackboard.plans.layout import NodeStatus
+    from blackboard.plans.loading import load_plan
     from blackboard.plans.problems import PlanError, Problem
     from blackboard.plans.results import PlanResult, read_plan
     from blackboard.plans.running import approve, refuse, run_plan
@@ -38,6 +39,7 @@ __all__ = [
     "Problem",
     "approve",
     "check_plan",
+    "load_plan",
     "read_plan",
     "refuse",
     "run_plan",

@@ -1,0 +1,248 @@
+"""A YAML tree as a Plan. The type that the spec expects decides what each value means."""
+
+import math
+import re
+from difflib import get_close_matches
+from typing import Any
+
+from msgspec import inspect as types
+from yaml import MappingNode, Node, ScalarNode, SequenceNode
+
+from blackboard.core.errors import listing, suggestion
+from blackboard.plans.problems import Place, Problem
+from blackboard.plans.spec import DEFAULT_STATE, Plan
+from blackboard.plans.yaml_tree import Lines
+
+_NULL = "tag:yaml.org,2002:null"
+_MERGE = "tag:yaml.org,2002:merge"
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_SENTENCE_LISTS = ("constraints", "must_not", "steps", "exit_criteria")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_UNUSABLE: Any = object()
+
+Entries = dict[str, tuple[Node, Node]]
+
+
+class Shaper:
+    """Reads past every mistake, with a stand-in where one is needed, so that all are found."""
+
+    def __init__(self, lines: Lines) -> None:
+        self.problems: list[Problem] = []
+        self.line_of: dict[Place, int] = {}
+        self.stand_ins: set[Place] = set()
+        self._lines = lines
+
+    def plan(self, root: Node) -> Plan | None:
+        plan = self._value(root, types.type_info(Plan), ())
+        return plan if isinstance(plan, Plan) else None
+
+    def _value(self, node: Node, kind: types.Type, place: Place) -> Any:
+        self.line_of.setdefault(place, self._line(node))
+        options = kind.types if isinstance(kind, types.UnionType) else (kind,)
+        kind = _best_option(node, options)
+        if isinstance(kind, types.ListType):
+            return self._list(node, kind.item_type, place)
+        if isinstance(node, MappingNode) and isinstance(kind, types.StructType):
+            return self._struct(node, self._entries(node), kind, place)
+        if isinstance(node, MappingNode) and isinstance(kind, types.DictType):
+            return self._dict(node, kind.value_type, place)
+        text = node.value if isinstance(node, ScalarNode) else None
+        if text is None and place and place[-2:-1] in [(name,) for name in _SENTENCE_LISTS]:
+            text = _sentence(node)
+        if text is not None and _SURROGATE.search(text):
+            # JSON spells an emoji as a pair of escapes, which PyYAML leaves apart.
+            text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        if text is not None and (value := _scalar(text.strip(), kind)) is not _UNUSABLE:
+            return value
+        wanted = " or ".join(filter(None, map(_wanted, options)))
+        found = "a list" if isinstance(node, SequenceNode) else "a mapping"
+        if text is not None:
+            choices = kind.values if isinstance(kind, types.LiteralType) else ()
+            found = f"{text!r:.80}{suggestion(text, map(str, choices))}"
+        elif isinstance(kind, types.StrType):
+            found += "; if this is text, put it in quotes"
+        return self._fault(node, f"{_called(place)} must be {wanted}, not {found}")
+
+    def _struct(self, node: Node, entries: Entries, kind: types.StructType, place: Place) -> Any:
+        fields = {field.encode_name: field for field in kind.fields}
+        for name in [name for name in entries if name not in fields]:
+            key, _ = entry = entries.pop(name)
+            if not place and name.startswith("x-"):
+                continue
+            meant = get_close_matches(name[:80].lower(), fields, n=1)
+            hint = f" (did you mean {meant[0]!r}?)" if meant else f"; it takes {listing(fields)}"
+            self._fault(key, f"{_called(place)} has no key {name!r:.80}{hint}")
+            if meant:
+                entries.setdefault(meant[0], entry)
+        values = {}
+        for name, field in fields.items():
+            at = (*place, name)
+            value = _UNUSABLE
+            key, given = entries.get(name, (node, None))
+            self.line_of[at] = self._line(key)
+            if given is not None and given.tag != _NULL:
+                value = self._value(given, field.type, at)
+            elif field.required:
+                self._fault(key, f"{_called(place)} needs a value for {name!r}")
+            else:
+                continue
+            if value is _UNUSABLE:
+                self.stand_ins.add(at)
+                if not field.required:
+                    continue
+                value = [] if isinstance(field.type, types.ListType) else ""
+            values[field.name] = value
+        return kind.cls(**values)
+
+    def _list(self, node: Node, kind: types.Type, place: Place) -> list[Any]:
+        if isinstance(node, MappingNode) and isinstance(kind, types.StructType):
+            first = node.value[0][0].value if node.value else None
+            is_one_item = first in [field.encode_name for field in kind.fields] and not all(
+                isinstance(value, MappingNode) for _, value in node.value
+            )
+            if kind.fields[0].name == "id" and not is_one_item:
+                return self._by_id(node, kind, place)
+        items = node.value if isinstance(node, SequenceNode) else [node]
+        is_bare_name = isinstance(node, ScalarNode) and not node.style
+        if is_bare_name and "," in node.value and place[-1] not in _SENTENCE_LISTS:
+            self._fault(node, f"write several names as a list: [{node.value:.80}]")
+            names = filter(None, map(str.strip, node.value.split(",")))
+            items = [ScalarNode(node.tag, name, node.start_mark) for name in names]
+        values: list[Any] = []
+        for item in items:
+            if item.value != "":
+                at = (*place, len(values))
+                self.line_of[at] = self._line(item)
+                if (value := self._value(item, kind, at)) is not _UNUSABLE:
+                    values.append(value)
+        return values
+
+    def _by_id(self, node: MappingNode, kind: types.StructType, place: Place) -> list[Any]:
+        values: list[Any] = []
+        for name, (key, body) in self._entries(node).items():
+            if not isinstance(body, MappingNode):
+                self._fault(key, f"{name!r:.80} must be {_wanted(kind)}")
+                continue
+            entries = self._entries(body)
+            if "id" in entries and entries["id"][1].value != name:
+                self._fault(entries["id"][0], f"this id differs from its key, {name!r:.80}")
+            entries["id"] = key, ScalarNode("", name, key.start_mark)
+            at = (*place, len(values))
+            self.line_of[at] = self._line(key)
+            values.append(self._struct(key, entries, kind, at))
+        return values
+
+    def _dict(self, node: MappingNode, kind: types.Type, place: Place) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for name, (key, given) in self._entries(node).items():
+            self.line_of[*place, name] = self._line(key)
+            if given.tag != _NULL:
+                value = self._value(given, kind, (*place, name))
+            elif place != ("state",):
+                value = "text"
+            elif name in DEFAULT_STATE:
+                value = None
+            else:
+                message = f"there is no {name!r:.80} to remove; for a list of texts, give it {{}}"
+                value = self._fault(key, message)
+            if value is not _UNUSABLE:
+                values[name] = value
+        return values
+
+    def _entries(self, node: MappingNode) -> Entries:
+        """Its own keys come before those merged in with `<<`, and earlier merges before later."""
+        own: Entries = {}
+        merged: Entries = {}
+        for key, value in node.value:
+            if key.tag == _MERGE:
+                for other in value.value if isinstance(value, SequenceNode) else [value]:
+                    if isinstance(other, MappingNode):
+                        for name, entry in self._entries(other).items():
+                            merged.setdefault(name, entry)
+                    else:
+                        self._fault(key, "<< merges a mapping, or a list of mappings")
+            elif not isinstance(key, ScalarNode):
+                self._fault(key, "a key must be text; if this is text, put it in quotes")
+            elif (name := key.value.strip()) in own:
+                first = self._line(own[name][0])
+                self._fault(key, f"the key {name!r:.80} is repeated; it is also on line {first}")
+            else:
+                own[name] = key, value
+        return merged | own
+
+    def _fault(self, node: Node, message: str) -> Any:
+        self.problems.append(Problem(message, line=self._line(node)))
+        return _UNUSABLE
+
+    def _line(self, node: Node) -> int:
+        return self._lines.at(node.start_mark.index)
+
+
+def _best_option(node: Node, options: tuple[types.Type, ...]) -> types.Type:
+    def fits(kind: types.Type) -> bool:
+        if isinstance(kind, types.StructType):
+            if not isinstance(node, MappingNode):
+                return False
+            keys = [field.encode_name for field in kind.fields]
+            return _sentence(node) is None or bool(suggestion(node.value[0][0].value, keys))
+        if isinstance(kind, types.LiteralType):
+            has_list = any(isinstance(other, types.ListType) for other in options)
+            return isinstance(node, ScalarNode) and (node.value in kind.values or not has_list)
+        return isinstance(kind, types.StrType) and isinstance(node, ScalarNode)
+
+    real = [kind for kind in options if not isinstance(kind, types.NoneType)]
+    return next(filter(fits, real), real[0])
+
+
+def _sentence(node: Node) -> str | None:
+    """`- Note: be brief` is a mapping to YAML, and a sentence to whoever typed it."""
+    if isinstance(node, MappingNode) and not node.flow_style and len(node.value) == 1:
+        key, value = node.value[0]
+        if isinstance(key, ScalarNode) and isinstance(value, ScalarNode):
+            return f"{key.value}: {value.value}"
+    return None
+
+
+def _scalar(text: str, kind: types.Type) -> Any:
+    match kind:
+        case types.StrType() | types.AnyType():
+            return text
+        case types.LiteralType() if text in kind.values:
+            return text
+        case types.BoolType():
+            return _BOOLEANS.get(text.lower(), _UNUSABLE)
+        case types.IntType() if re.fullmatch(r"[-+]?[\d_]{0,17}\d(\.0+)?", text):
+            return int(text.partition(".")[0].replace("_", ""))
+        case types.FloatType():
+            try:
+                return number if math.isfinite(number := float(text)) else _UNUSABLE
+            except ValueError:
+                return _UNUSABLE
+    return _UNUSABLE
+
+
+def _wanted(kind: types.Type) -> str:
+    match kind:
+        case types.StructType():
+            required = [field.encode_name for field in kind.fields if field.required]
+            return f"a mapping with {', '.join(required)}" if required else "a mapping"
+        case types.LiteralType():
+            return ("one of " if kind.values[1:] else "") + listing(map(str, kind.values))
+    return {
+        types.StrType: "text",
+        types.AnyType: "a name",
+        types.BoolType: "true or false",
+        types.IntType: "a whole number",
+        types.FloatType: "a number",
+        types.DictType: "a mapping by name",
+        types.ListType: "a list",
+    }.get(type(kind), "")
+
+
+def _called(place: Place) -> str:
+    if not place:
+        return "a plan"
+    if isinstance(place[-1], str):
+        return f"{place[-1]!r:.80}"
+    singular = {"nodes": "a node", "edges": "an edge", "policies": "a policy"}
+    return singular.get(str(place[-2]), f"an item of {place[-2]!r}")
