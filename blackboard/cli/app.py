@@ -16,6 +16,7 @@ from blackboard.cli.fork import fork
 from blackboard.cli.keys import keys
 from blackboard.cli.log import log
 from blackboard.cli.mcp import mcp
+from blackboard.cli.plan import plan
 from blackboard.cli.serve import serve
 from blackboard.cli.show import show
 from blackboard.cli.terminal import say
@@ -47,6 +48,7 @@ for _command in (
 ):
     app.command(_command.__name__.removesuffix("_"))(_command)
 app.add_typer(keys)
+app.add_typer(plan)
 
 
 def _show_version(wanted: bool) -> None:

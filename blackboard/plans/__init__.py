@@ -10,6 +10,7 @@ with needs_extra("plans", "blackboard.plans"):
     from blackboard.plans.problems import PlanError, Problem
     from blackboard.plans.results import PlanResult, read_plan
     from blackboard.plans.running import approve, refuse, run_plan
+    from blackboard.plans.showing import plan_markdown, plan_mermaid
     from blackboard.plans.spec import (
         ROOT,
         Collection,
@@ -40,6 +41,8 @@ __all__ = [
     "approve",
     "check_plan",
     "load_plan",
+    "plan_markdown",
+    "plan_mermaid",
     "read_plan",
     "refuse",
     "run_plan",

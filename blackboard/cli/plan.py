@@ -1,0 +1,184 @@
+"""`blackboard plan check`, `show`, `run`, `status` and `approve`."""
+
+import getpass
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, redirect_stdout
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import anyio
+import typer
+
+from blackboard import ArgumentError, open_store
+from blackboard.cli.arguments import AsJson, BoardId, StoreUrl
+from blackboard.cli.failures import FAILED
+from blackboard.cli.snapshots import snapshot
+from blackboard.cli.terminal import complain, counted, say, say_json
+
+if TYPE_CHECKING:
+    from blackboard.plans.loading import PlanFile
+
+File = Annotated[str, typer.Argument(metavar="FILE", help="A plan in YAML.", show_default=False)]
+AsMarkdown = Annotated[
+    bool, typer.Option("--markdown", help="Print the artifacts and their provenance.")
+]
+
+plan = typer.Typer(name="plan", help="Check, show and run plans: DAGs of specialist agents.")
+
+
+@plan.command()
+def check(file: File) -> None:
+    """Report all of a plan's problems, by line."""
+    sound = _load(file).plan
+    nodes, artifacts = counted(len(sound.nodes), "node"), counted(len(sound.success), "artifact")
+    say(f"{file} is sound: {nodes}, {artifacts}.")
+
+
+@plan.command()
+def show(
+    file: File,
+    mermaid: Annotated[bool, typer.Option("--mermaid", help="Print a Mermaid flowchart.")] = False,
+) -> None:
+    """Print a plan's tree, node cards and edge table as Markdown."""
+    from blackboard.cli.plan_status import say_document
+    from blackboard.plans import plan_markdown, plan_mermaid
+
+    say_document((plan_mermaid if mermaid else plan_markdown)(_load(file).plan))
+
+
+@plan.command()
+def run(
+    file: File,
+    workers: Annotated[
+        str,
+        typer.Option(
+            metavar="MODULE", help="A module or .py file with the workers.", show_default=False
+        ),
+    ],
+    store: Annotated[
+        str, typer.Option("--store", metavar="STORE", help="A SQLite file or a store URL.")
+    ] = "plans.sqlite3",
+    board: Annotated[
+        str | None,
+        typer.Option("--board", metavar="BOARD", help="By default, FILE's name less its suffix."),
+    ] = None,
+    as_json: AsJson = False,
+    no_wait: Annotated[
+        bool, typer.Option("--no-wait", help="Exit when only approvals are missing.")
+    ] = False,
+    parallel: Annotated[int, typer.Option(metavar="N", min=1, help="Nodes at a time.")] = 4,
+) -> None:
+    """Run what is left of a plan. Exits 0 if complete, 3 if stuck, 4 if waiting at a gate."""
+    from blackboard.cli.plan_status import LiveStatus, exit_code, say_outcome
+    from blackboard.cli.plan_workers import import_crew
+    from blackboard.plans import run_plan
+    from blackboard.plans.checking import require_sound
+
+    loaded = _load(file)
+    board = Path(file).stem if board is None else board
+    live = LiveStatus(loaded.plan, store, board)
+    # With --json, the live status and the application's prints stay out of the result.
+    with _problems_listed(loaded), redirect_stdout(sys.stderr) if as_json else nullcontext():
+        crew = import_crew(workers, loaded.plan)
+        require_sound(list(crew.gaps(loaded.plan)))
+        running = partial(
+            run_plan,
+            loaded.plan,
+            store=open_store(store),
+            board_id=board,
+            workers=crew.workers,
+            sources=crew.sources,
+            tools=crew.tools,
+            checks=crew.checks,
+            max_parallel=parallel,
+            gate_timeout=0 if no_wait else None,
+            on_status=live,
+        )
+        with warnings.catch_warnings():
+            # These were printed above, with their lines.
+            warnings.filterwarnings("ignore", r"plan\S*: warning: ")
+            result = anyio.run(running)
+    if as_json:
+        say_json(result)
+    else:
+        say_outcome(result, store, board)
+    raise typer.Exit(exit_code(result))
+
+
+@plan.command()
+def status(
+    store: StoreUrl, board: BoardId, as_json: AsJson = False, markdown: AsMarkdown = False
+) -> None:
+    """Say where a plan stands. Exits as `run` does, or 5 if it has work left to do."""
+    from blackboard.cli.plan_status import exit_code, say_document, say_nodes, say_outcome
+    from blackboard.plans import read_plan
+
+    if as_json and markdown:
+        raise typer.BadParameter("give --json or --markdown, not both")
+    result = read_plan(anyio.run(snapshot, store, board, None))
+    if as_json:
+        say_json(result)
+    elif markdown:
+        say_document(result.to_markdown())
+    else:
+        say_nodes(result)
+        say_outcome(result, store, board)
+    raise typer.Exit(exit_code(result))
+
+
+@plan.command()
+def approve(
+    store: StoreUrl,
+    board: BoardId,
+    gate: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[GATE]",
+            help="The node behind it, or 'parent->child' in quotes. Needed if several wait.",
+        ),
+    ] = None,
+    by: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Who decides. By default, your login name.")
+    ] = None,
+    reason: Annotated[str, typer.Option(metavar="TEXT", help="Why, for the log.")] = "",
+    refuse: Annotated[bool, typer.Option("--refuse", help="Refuse it instead.")] = False,
+) -> None:
+    """Approve or refuse a gate that is waiting for a person."""
+    from blackboard import plans
+
+    decide = plans.refuse if refuse else plans.approve
+    person = _login_name() if by is None else by
+    name = anyio.run(lambda: decide(open_store(store), board, gate, by=person, reason=reason))
+    say(f"{'Refused' if refuse else 'Approved'} {name} as {person}.")
+
+
+def _login_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        raise ArgumentError("this process has no login name; give --by NAME") from None
+
+
+def _load(file: str) -> "PlanFile":
+    from blackboard.plans.loading import read_plan_file
+
+    with _problems_listed(None):
+        loaded, cautions = read_plan_file(file)
+    for caution in cautions:
+        complain(str(caution))
+    return loaded
+
+
+@contextmanager
+def _problems_listed(file: "PlanFile | None") -> Iterator[None]:
+    from blackboard.plans import PlanError
+
+    try:
+        yield
+    except PlanError as error:
+        for problem in error.problems if file is None else file.locate(error.problems):
+            complain(str(problem))
+        raise typer.Exit(FAILED) from None
