@@ -122,7 +122,7 @@ async def test_streams_are_bounded_and_one_whose_client_has_left_frees_its_place
         for path in STREAMS:
             await held.enter_async_context(stream(http, f"/boards/b/{path}"))
         for path in STREAMS:
-            refused = await http.get(f"/boards/b/{path}")
+            refused = await asyncio.wait_for(http.get(f"/boards/b/{path}"), PATIENCE_SECONDS)
             assert failure(refused) == (429, "too_many_streams")
             assert refused.headers["retry-after"] == "1"
         assert (await write(http, b"1")).status_code == 201
