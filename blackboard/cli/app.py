@@ -13,6 +13,7 @@ from blackboard.cli.demo.command import demo
 from blackboard.cli.diff import diff
 from blackboard.cli.failures import reported_plainly
 from blackboard.cli.fork import fork
+from blackboard.cli.inspect import inspect
 from blackboard.cli.keys import keys
 from blackboard.cli.log import log
 from blackboard.cli.mcp import mcp
@@ -34,6 +35,7 @@ app = typer.Typer(
 for _command in (
     demo,
     serve,
+    inspect,
     boards,
     log,
     show,

@@ -1,0 +1,8 @@
+"""A read-only web page that shows the boards of a store."""
+
+from blackboard.core.extras import needs_extra
+
+with needs_extra("http", "blackboard.inspector"):
+    from blackboard.inspector.app import create_inspector
+
+__all__ = ["create_inspector"]

@@ -1,0 +1,76 @@
+"""The ASGI application: the page's files, and the routes that it reads from."""
+
+from collections.abc import Iterable
+from importlib.resources import files
+from pathlib import PurePath
+from urllib.parse import quote
+
+from starlette.responses import RedirectResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from blackboard.http.access import Authenticate, Gate
+from blackboard.http.routing import Call, Route, Router
+from blackboard.inspector.routes import ROUTES
+from blackboard.inspector.shelf import Shelf
+from blackboard.stores.base import Store, check_store
+
+_MEDIA_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_HEADERS = [
+    (
+        b"content-security-policy",
+        b"default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        b"connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        b"require-trusted-types-for 'script'",
+    ),
+    (b"x-content-type-options", b"nosniff"),
+    (b"referrer-policy", b"same-origin"),
+    (b"cache-control", b"no-store"),
+]
+
+
+def create_inspector(
+    store: Store, *, authenticate: Authenticate | None = None, allowed_hosts: Iterable[str] = ()
+) -> ASGIApp:
+    """The page over a store, to mount under any prefix. It never writes.
+
+    With `authenticate`, only viewers are let in, each to its own boards. Without, it answers only
+    as localhost or one of `allowed_hosts`. A store that is not open is opened for each request.
+    """
+    check_store(store)
+    router = Router(Shelf(store), [*ROUTES, *_file_routes()], Gate(authenticate, allowed_hosts))
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_guarded(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], *_HEADERS]
+            await send(message)
+
+        await router(scope, receive, send_guarded)
+
+    return app
+
+
+def _file_routes() -> list[Route[Shelf]]:
+    return [
+        _file_route(file.name, file.read_bytes(), media_type)
+        for file in (files(__package__) / "static").iterdir()
+        if (media_type := _MEDIA_TYPES.get(PurePath(file.name).suffix))
+    ]
+
+
+def _file_route(name: str, body: bytes, media_type: str) -> Route[Shelf]:
+    is_page = name == "index.html"
+
+    async def serve(call: Call[Shelf]) -> Response:
+        last_segment = call.request.scope["path"].rpartition("/")[2]
+        if is_page and last_segment:
+            # The page's addresses are relative, so that it need not know its prefix.
+            return RedirectResponse(f"./{quote(last_segment)}/")
+        return Response(body, media_type=media_type)
+
+    return Route("GET", "/" if is_page else f"/static/{name}", serve, public=True)

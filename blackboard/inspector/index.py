@@ -1,0 +1,142 @@
+"""A few numbers for each event: enough to filter a log, and to show any window of it."""
+
+import asyncio
+from array import array
+from collections import OrderedDict
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Generic, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from blackboard.core.events import Event, WriteEvent
+from blackboard.core.histories import Record, between
+from blackboard.core.state import BoardState
+from blackboard.history.commits import from_microseconds, to_microseconds
+from blackboard.inspector.wording import describe, preview, shortened
+
+Value = TypeVar("Value")
+
+MAX_REMEMBERED_FILTERS = 8
+# A search lets other requests in after this much work, counting an event as 200 bytes.
+_BYTES_BETWEEN_PAUSES = 1_000_000
+_EVENT_BYTES = 200
+
+
+class Filter(Struct, frozen=True):
+    """An empty field lets everything through."""
+
+    agent: str = ""
+    region: str = ""
+    text: str = ""
+
+
+class Row(Struct, omit_defaults=True):
+    sequence: int
+    at: datetime
+    kind: str
+    verb: str
+    agent: str = ""
+    region: str = ""
+    note: str = ""
+    preview: str = ""
+
+
+class Column(Generic[Value]):
+    """A value for each event, from few distinct ones."""
+
+    def __init__(self) -> None:
+        self.distinct: list[Value] = []
+        self._codes: dict[Value, int] = {}
+        self._column = array("I")
+
+    def __getitem__(self, sequence: int) -> Value:
+        return self.distinct[self._column[sequence - 1]]
+
+    def append(self, value: Value) -> None:
+        code = self._codes.setdefault(value, len(self.distinct))
+        if code == len(self.distinct):
+            self.distinct.append(value)
+        self._column.append(code)
+
+
+class _Matches:
+    def __init__(self) -> None:
+        self.sequences = array("q")
+        self.searched = 0
+
+
+class EventIndex:
+    """Content is not copied here: it is looked up in the state."""
+
+    def __init__(self, state: BoardState) -> None:
+        self.agents: Column[str] = Column()
+        self._state = state
+        self._regions: Column[str] = Column()
+        self._labels: Column[tuple[str, str]] = Column()
+        self._times_us = array("q")
+        self._notes = bytearray()
+        self._note_ends = array("q", [0])
+        self._matches: OrderedDict[Filter, _Matches] = OrderedDict()
+
+    def notice(self, events: list[Event]) -> None:
+        for event in events:
+            kind, verb, note = describe(event)
+            writes = isinstance(event, WriteEvent) or kind == "refusal"
+            self.agents.append(getattr(event, "writer" if writes else "agent", None) or "")
+            self._regions.append(getattr(event, "region", ""))
+            self._labels.append((kind, verb))
+            self._times_us.append(to_microseconds(event.at))
+            self._notes += note.encode()
+            self._note_ends.append(len(self._notes))
+
+    def record(self, sequence: int) -> Record | None:
+        if self._labels[sequence][0] != "write":
+            return None
+        return between(self._state.writes, sequence, sequence)[0]
+
+    def note(self, sequence: int) -> str:
+        return self._notes[self._note_ends[sequence - 1] : self._note_ends[sequence]].decode()
+
+    def row(self, sequence: int) -> Row:
+        record = self.record(sequence)
+        return Row(
+            sequence,
+            from_microseconds(self._times_us[sequence - 1]),
+            *self._labels[sequence],
+            self.agents[sequence],
+            self._regions[sequence],
+            shortened(self.note(sequence)),
+            preview(record.content) if record else "",
+        )
+
+    async def select(self, wanted: Filter) -> Sequence[int]:
+        """The sequences that pass. Asked again, it searches only the events that are new."""
+        head = len(self._times_us)
+        if wanted == Filter():
+            return range(1, head + 1)
+        matches = self._matches[wanted] = self._matches.pop(wanted, None) or _Matches()
+        if len(self._matches) > MAX_REMEMBERED_FILTERS:
+            self._matches.popitem(last=False)
+        text = wanted.text.casefold()
+        as_in_json = msgspec.json.encode(text).decode()[1:-1]
+        work = 0
+        # Requests for the same filter share `searched`, so they take turns at one search.
+        while matches.searched < head:
+            sequence = matches.searched = matches.searched + 1
+            agent, region = self.agents[sequence], self._regions[sequence]
+            passes = wanted.agent in ("", agent) and wanted.region in ("", region)
+            if passes and text:
+                record = self.record(sequence)
+                content = record.content.decode().casefold() if record else ""
+                words = f"{agent} {self._labels[sequence][1]} {region} {self.note(sequence)}"
+                passes = text in words.casefold() or text in content or as_in_json in content
+                work += len(content)
+            if passes:
+                matches.sequences.append(sequence)
+            work += _EVENT_BYTES
+            if work > _BYTES_BETWEEN_PAUSES:
+                work = 0
+                await asyncio.sleep(0)
+        return matches.sequences

@@ -1,0 +1,114 @@
+"""A plan board's graph, with where each node stood at a sequence."""
+
+from typing import TYPE_CHECKING
+
+import msgspec
+from msgspec import Struct
+
+from blackboard.core.errors import BlackboardError
+from blackboard.core.extras import MissingExtraError
+from blackboard.core.reader import BoardReader
+from blackboard.inspector.wording import shortened
+
+if TYPE_CHECKING:
+    from blackboard.plans.results import GateStatus, PlanResult
+
+MAX_DROPPED_PER_NODE = 10
+MAX_FAULTS = 5
+SENTENCE_CHARACTERS = 400
+
+
+class Dropped(Struct):
+    attempt: int
+    sequence: int
+    writes: int
+    faults: list[str]
+    more_faults: int
+
+
+class PlanNode(Struct):
+    id: str
+    role: str
+    job: str
+    state: str
+    reason: str = ""
+    dropped_count: int = 0
+    dropped: list[Dropped] = []
+
+
+class PlanEdge(Struct):
+    parent: str
+    child: str
+    gate: str | None
+
+
+class PlanView(Struct):
+    """Parents come before their children, and the delivery last."""
+
+    mission: str
+    nodes: list[PlanNode]
+    edges: list[PlanEdge]
+
+
+class PlanUnavailable(Struct):
+    unavailable: str
+
+
+def plan_view(reader: BoardReader) -> PlanView | PlanUnavailable | None:
+    kinds = {region.name: region.kind for region in reader.read_regions()}
+    if (kinds.get("plan"), kinds.get("status"), kinds.get("audit")) != ("premise", "keys", "level"):
+        return None
+    try:
+        from blackboard.plans import read_plan
+    except MissingExtraError as error:
+        return PlanUnavailable(str(error))
+    try:
+        return _view(read_plan(reader))
+    except (BlackboardError, msgspec.ValidationError, LookupError, TypeError, ValueError):
+        # Any board may use these names, and a plan's own is incomplete inside its first commit.
+        return None
+
+
+def _view(result: "PlanResult") -> PlanView:
+    from blackboard.plans.graph import Graph
+    from blackboard.plans.spec import ROOT
+
+    graph = Graph(result.plan)
+    dropped: dict[str, list[Dropped]] = {name: [] for name in graph.nodes}
+    for each in result.dropped:
+        faults = [_sentence(fault) for fault in each.faults[:MAX_FAULTS]]
+        more = len(each.faults) - len(faults)
+        dropped[each.node].append(
+            Dropped(each.attempt, each.sequence, len(each.writes), faults, more)
+        )
+    nodes = [
+        PlanNode(
+            name,
+            shortened(graph.nodes[name].role),
+            _sentence(graph.nodes[name].job),
+            result.nodes[name].state,
+            _sentence(result.nodes[name].reason),
+            len(dropped[name]),
+            dropped[name][-MAX_DROPPED_PER_NODE:],
+        )
+        for name in graph.order()
+    ]
+    artifacts = _sentence(f"Delivers {', '.join(result.plan.success)}.")
+    nodes.append(PlanNode(ROOT, "", artifacts, "delivered" if result.complete else "pending"))
+    edges = [
+        PlanEdge(edge.parent, edge.child, _gate(result.gates.get(edge.name)))
+        for edge in graph.edges
+    ]
+    return PlanView(_sentence(result.plan.mission), nodes, edges)
+
+
+def _gate(gate: "GateStatus | None") -> str | None:
+    if gate is None:
+        return None
+    if gate.decision is None:
+        return "waiting" if gate.reached else "pending"
+    return "approved" if gate.decision.approved else "refused"
+
+
+def _sentence(text: str) -> str:
+    return shortened(text, SENTENCE_CHARACTERS)

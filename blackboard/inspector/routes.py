@@ -1,0 +1,197 @@
+"""What the page asks for. Every answer is bounded, however large the board.
+
+Names travel in the query, because a browser would resolve a board called `..` in a path.
+"""
+
+from bisect import bisect_right
+from collections.abc import Awaitable, Callable
+from itertools import islice
+from typing import Annotated, Any, TypeAlias
+
+from msgspec import Meta, Struct
+from starlette.responses import Response
+
+from blackboard.core.errors import AccessDeniedError, ArgumentError
+from blackboard.core.key_histories import KeyRecord
+from blackboard.core.reader import BoardReader
+from blackboard.history.boards import BoardInfo, stored_boards
+from blackboard.history.commits import from_microseconds
+from blackboard.http.routing import Call, Route, answer, require_board
+from blackboard.inspector.index import Filter
+from blackboard.inspector.plan import plan_view
+from blackboard.inspector.regions import held_json, region_view
+from blackboard.inspector.shelf import FoldedBoard, Shelf
+from blackboard.inspector.wording import indented, shortened
+from blackboard.stores.base import opened
+
+PAGE_BOARDS = 100
+PAGE_ROWS = 100
+PAGE_ENTRIES = 20
+FIRST_ENTRIES = 3
+MAX_FIXED_LANES = 24
+MAX_NAMES_OFFERED = 200
+MAX_LISTED = 50
+MAX_CAUSES = 50
+PART_CHARACTERS = 20_000
+
+Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**53)]
+Text: TypeAlias = Annotated[str, Meta(max_length=1_000)]
+
+
+class Listing(Struct):
+    after: Annotated[str, Meta(pattern=r"^[^\x00]*$", max_length=1_000)] = ""
+    text: Text = ""
+
+
+class Query(Struct):
+    """`at` is a sequence, and the head if it is left out or lies beyond."""
+
+    board: str
+    at: Count | None = None
+    offset: Count = 0
+    agent: Text = ""
+    region: Text = ""
+    text: Text = ""
+
+
+View: TypeAlias = Callable[[FoldedBoard, Query, int], Awaitable[object]]
+
+
+def _require_viewer(call: Call[Shelf]) -> None:
+    if call.credential is not None and call.credential.agent is not None:
+        raise AccessDeniedError(
+            "the inspector shows every region, so it takes a viewer's credential, not an agent's"
+        )
+
+
+async def _boards(call: Call[Shelf]) -> Response:
+    _require_viewer(call)
+    store, credential, text = call.service.store, call.credential, call.query.text.casefold()
+    found: list[BoardInfo] = []
+    async with opened(store, create=False):
+        async for board in stored_boards(store, call.query.after):
+            name = board.board_id
+            if text in name.casefold() and (credential is None or credential.covers(name)):
+                if len(found) == PAGE_BOARDS:
+                    return answer({"boards": found, "more": True})
+                at = from_microseconds(board.at_us)
+                found.append(BoardInfo(name, board.head, board.is_open, at))
+    return answer({"boards": found, "more": False})
+
+
+async def _summary(board: FoldedBoard, query: Query, at: int) -> object:
+    outcome = BoardReader(board.state, board.head).outcome()
+    agents = [name for name in board.index.agents.distinct[: MAX_NAMES_OFFERED + 1] if name]
+    return {
+        "incarnation": str(board.log.incarnation),
+        "head": board.head,
+        "outcome": outcome and type(outcome).__name__,
+        "damage": board.damage and str(board.damage),
+        "agents": agents,
+        "lanes": agents if len(agents) <= MAX_FIXED_LANES else None,
+        "regions": list(islice(board.state.regions, MAX_NAMES_OFFERED)),
+    }
+
+
+async def _place(board: FoldedBoard, query: Query, at: int) -> object:
+    """How many rows pass the filter, how many of them lie up to `at`, and its neighbours."""
+    sequences = await board.index.select(Filter(query.agent, query.region, query.text))
+    through = bisect_right(sequences, at)
+    before = bisect_right(sequences, at - 1)
+    return {
+        "total": len(sequences),
+        "through": through,
+        "previous": sequences[before - 1] if before else None,
+        "next": sequences[through] if through < len(sequences) else None,
+    }
+
+
+async def _rows(board: FoldedBoard, query: Query, at: int) -> object:
+    sequences = await board.index.select(Filter(query.agent, query.region, query.text))
+    window = sequences[query.offset : query.offset + PAGE_ROWS]
+    rows = [board.index.row(sequence) for sequence in window]
+    lanes = {*board.index.agents.distinct[: MAX_FIXED_LANES + 1], *(row.agent for row in rows)}
+    return {"rows": rows, "turns": board.agents.turns(lanes, window)}
+
+
+async def _regions(board: FoldedBoard, query: Query, at: int) -> object:
+    declared = [
+        history
+        for name, history in board.state.regions.items()
+        if history.declaration_at(at) and query.region in ("", name)
+    ]
+    shown = declared[query.offset : query.offset + MAX_LISTED]
+    views = [region_view(history, at, 0, FIRST_ENTRIES) for history in shown]
+    return {"total": len(declared), "regions": views}
+
+
+async def _entries(board: FoldedBoard, query: Query, at: int) -> object:
+    return region_view(board.state.region(query.region, at=at), at, query.offset, PAGE_ENTRIES)
+
+
+async def _agents(board: FoldedBoard, query: Query, at: int) -> object:
+    rows, total, owed = board.agents.standings(at, query.offset, MAX_LISTED)
+    return {"total": total, "owed": owed, "agents": rows}
+
+
+async def _plan(board: FoldedBoard, query: Query, at: int) -> object:
+    return plan_view(BoardReader(board.state, at))
+
+
+async def _event(board: FoldedBoard, query: Query, at: int) -> object:
+    found: dict[str, Any] = {"content": await _content(board, query, at)}
+    found |= {"row": board.index.row(at), "causes": [], "more_causes": False}
+    found["note"] = shortened(board.index.note(at), PART_CHARACTERS)
+    if (record := board.index.record(at)) is None:
+        return found
+    if isinstance(record, KeyRecord) and record.operation != "put":
+        found["key_holds"] = shortened(indented(held_json(record.held)), PART_CHARACTERS)
+    causes = board.causes.explain(at, MAX_CAUSES).causes
+    shown = {cause.change.sequence for cause in causes}
+    found["more_causes"] = any(not shown.issuperset(cause.woken_by) for cause in causes)
+    found["causes"] = [
+        {
+            "row": board.index.row(cause.change.sequence),
+            "turn": cause.turn and cause.turn.sequence,
+            "woken_by": sorted(shown.intersection(cause.woken_by)),
+        }
+        for cause in causes
+    ]
+    return found
+
+
+async def _content(board: FoldedBoard, query: Query, at: int) -> object:
+    if at == 0:
+        raise ArgumentError("there is no event 0: a log starts at 1")
+    record = board.index.record(at)
+    text = indented(record.content) if record else ""
+    end = min(query.offset + PART_CHARACTERS, len(text))
+    return {"text": text[query.offset : end], "end": end, "length": len(text)}
+
+
+def _route(name: str, view: View) -> Route[Shelf]:
+    async def handle(call: Call[Shelf]) -> Response:
+        query: Query = call.query
+        _require_viewer(call)
+        require_board(call, query.board)
+        call.path["board_id"] = query.board  # An error answer names the board from here.
+        async with opened(call.service.store, create=False):
+            board = await call.service.current(query.board)
+        at = board.head if query.at is None else min(query.at, board.head)
+        return answer(await view(board, query, at))
+
+    return Route("GET", f"/api/{name}", handle, query=Query)
+
+
+ROUTES: list[Route[Shelf]] = [
+    Route("GET", "/api/boards", _boards, query=Listing),
+    _route("summary", _summary),
+    _route("place", _place),
+    _route("rows", _rows),
+    _route("regions", _regions),
+    _route("entries", _entries),
+    _route("agents", _agents),
+    _route("plan", _plan),
+    _route("event", _event),
+    _route("content", _content),
+]

@@ -1,0 +1,68 @@
+"""The few boards that are kept folded in memory."""
+
+import asyncio
+from collections import OrderedDict
+
+from blackboard.core.errors import DamagedLogError, UnknownBoardError
+from blackboard.core.events import Event
+from blackboard.history.causes import CauseIndex
+from blackboard.history.log import FoldedLog
+from blackboard.inspector.agents import AgentHistory
+from blackboard.inspector.index import EventIndex
+from blackboard.stores.base import Store
+from blackboard.stores.outage import persist
+
+MAX_FOLDED_BOARDS = 4
+
+
+class FoldedBoard:
+    """A board's state and indexes. Of a damaged board, they hold all that precedes the damage."""
+
+    def __init__(self, log: FoldedLog) -> None:
+        self.log = log
+        self.state = log.state
+        self.index = EventIndex(log.state)
+        self.causes = CauseIndex(log.state)
+        self.agents = AgentHistory(log.state)
+        self.damage: DamagedLogError | None = None
+        self._folding = asyncio.Lock()
+        log.on_fold = self._notice
+
+    @property
+    def head(self) -> int:
+        return self.state.committed
+
+    async def catch_up(self) -> None:
+        async with self._folding:
+            if self.damage is None:
+                try:
+                    await self.log.catch_up()
+                except DamagedLogError as error:
+                    self.damage = error
+
+    def _notice(self, events: list[Event]) -> None:
+        self.index.notice(events)
+        self.causes.notice(events)
+        self.agents.notice(events)
+
+
+class Shelf:
+    """Drops the board that was looked at longest ago."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._boards: OrderedDict[str, FoldedBoard] = OrderedDict()
+
+    async def current(self, board_id: str) -> FoldedBoard:
+        """The board, folded up to its present head. The store must be open."""
+        incarnation = await persist(self.store, self.store.find, board_id)
+        board = self._boards.pop(board_id, None)
+        if incarnation is None:
+            raise UnknownBoardError
+        if board is None or board.log.incarnation != incarnation:
+            board = FoldedBoard(FoldedLog(self.store, board_id, incarnation))
+        self._boards[board_id] = board
+        if len(self._boards) > MAX_FOLDED_BOARDS:
+            self._boards.popitem(last=False)
+        await board.catch_up()
+        return board

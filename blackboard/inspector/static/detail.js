@@ -1,0 +1,76 @@
+// The picked event: what it holds, and the writes that led to it.
+import { button, fill, h, span } from "./dom.js";
+import { clock, date, headline, number } from "./words.js";
+
+const TOKEN = /("(?:[^"\\]|\\.)*"?:?)/;
+
+export function createDetail(board) {
+  const element = h("section", { class: "detail", "aria-label": "Picked event" });
+  let shown;
+
+  function content(sequence, first) {
+    let end = 0;
+    const block = h("pre", { tabindex: 0, "aria-label": "Content" });
+    const more = button({
+      class: "more",
+      async onclick() {
+        more.disabled = true;
+        await board.ask("content", { at: sequence, offset: end }).then(add, board.fail);
+        more.disabled = false;
+      },
+    });
+    function add(part) {
+      // A later part may start inside a string, so only the first can be coloured.
+      block.append(...(end ? [part.text] : coloured(part.text)));
+      end = part.end;
+      more.hidden = end >= part.length;
+      more.textContent = `Show more (${number(part.length - end)} characters left)`;
+    }
+    add(first);
+    return [block, more];
+  }
+
+  function causesOf({ causes: [own, ...earlier], more_causes }) {
+    if (!own) return null;
+    const item = ({ row }) =>
+      button(
+        { class: "entry cause", onclick: () => board.jump(row.sequence) },
+        span("sequence", `#${row.sequence}`),
+        span("what", headline(row)),
+      );
+    const none = own.turn ? "No other write woke its turn." : "Written outside any turn.";
+    return [
+      h("h3", {}, "Caused by"),
+      earlier.length ? h("div", { class: "causes" }, earlier.map(item)) : h("p", { class: "hint" }, none),
+      more_causes && h("p", { class: "hint" }, "These are the nearest. Pick one to go further back."),
+    ];
+  }
+
+  return {
+    element,
+    show(event) {
+      if (shown === (event?.row.sequence ?? null)) return;
+      shown = event?.row.sequence ?? null;
+      if (!event) {
+        const keys = [h("kbd", {}, "←"), " ", h("kbd", {}, "→")];
+        const advice = ["Pick a write to see what caused it, or step with ", keys];
+        return fill(element, h("p", { class: "hint" }, advice));
+      }
+      const { row } = event;
+      fill(
+        element,
+        h("h2", { class: "what" }, headline(row)),
+        h("p", { class: "hint" }, `#${row.sequence} · ${date(row.at)}, ${clock(row.at)}`),
+        event.note && h("p", { class: `full-note ${row.kind}` }, event.note),
+        event.content.length > 0 && content(row.sequence, event.content),
+        event.key_holds && [h("h3", {}, "The key now holds"), h("pre", {}, coloured(event.key_holds))],
+        causesOf(event),
+      );
+    },
+  };
+}
+
+function coloured(json) {
+  const colour = (text) => span(text.endsWith(":") ? "json-key" : "json-text", text);
+  return json.split(TOKEN).map((text, n) => (n % 2 ? colour(text) : text));
+}

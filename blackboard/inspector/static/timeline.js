@@ -1,0 +1,146 @@
+// The list of events. Only the rows in view exist, and only their pages are fetched.
+import { coalesced } from "./api.js";
+import { fill, h, notice, span } from "./dom.js";
+import { ROW_PX, drawLanes, laneHeads, layLanes } from "./lanes.js";
+import { clock, headline } from "./words.js";
+
+const PAGE_ROWS = 100;
+const MAX_PAGES_KEPT = 12;
+// Browsers cap an element's height, so beyond this a pixel of scrolling covers more than one.
+const MAX_HEIGHT_PX = 8_000_000;
+
+export function createTimeline(board, signal) {
+  const heads = h("div", { class: "lane-heads" });
+  const sheet = h("div", { class: "sheet" });
+  const track = h("div", {}, h("div", { class: "porthole" }, sheet));
+  const scroller = h(
+    "div",
+    { class: "scroller", tabindex: 0, role: "listbox", "aria-label": "Events", onscroll: paint },
+    track,
+  );
+  const none = notice("No events match", h("p", {}, "Agent and region take a whole name."));
+  none.hidden = true;
+  const element = h("section", { class: "timeline" }, heads, scroller, none);
+  let pages = new Map();
+  let view = null;
+  let total = 0;
+  let causes = [];
+  let target = null;
+
+  const slack = () => Math.max(0, total * ROW_PX - scroller.clientHeight);
+  const scale = () => slack() / Math.max(1, track.offsetHeight - scroller.clientHeight) || 1;
+
+  function inView() {
+    const top = Math.min(scroller.scrollTop * scale(), slack());
+    const first = Math.floor(top / ROW_PX);
+    const end = Math.min(total, Math.ceil((top + scroller.clientHeight) / ROW_PX));
+    const indexes = Array.from({ length: Math.max(0, end - first) }, (_, n) => first + n);
+    const numbers = [...new Set(indexes.map((index) => Math.floor(index / PAGE_ROWS)))];
+    return { top, first, indexes, numbers };
+  }
+
+  // A page from an earlier head stays on show until its replacement has come.
+  const isCurrent = (number) => pages.get(number)?.head === view.summary.head;
+
+  const load = coalesced(async () => {
+    const [into, { filter, summary }] = [pages, view];
+    const fetchPage = async (number) => {
+      const page = await board.ask("rows", { ...filter, offset: number * PAGE_ROWS });
+      into.delete(number);
+      into.set(number, { ...page, head: summary.head });
+      if (into.size > MAX_PAGES_KEPT) into.delete(into.keys().next().value);
+    };
+    const missing = inView().numbers.filter((number) => !isCurrent(number));
+    await Promise.all(missing.map(fetchPage));
+    if (missing.length) paint();
+  }, board.fail);
+
+  function paint() {
+    if (!view || signal.aborted) return;
+    const { top, first, indexes, numbers } = inView();
+    if (!numbers.every(isCurrent)) load();
+    const rows = indexes.map((i) => pages.get(Math.floor(i / PAGE_ROWS))?.rows[i % PAGE_ROWS]);
+    const turns = numbers.flatMap((number) => pages.get(number)?.turns ?? []);
+    const lanes = layLanes(view.summary, rows, element.clientWidth);
+    element.style.setProperty("--lanes", `${lanes.width}px`);
+    element.style.setProperty("--digits", `${String(view.summary.head).length}`);
+    sheet.style.top = `${first * ROW_PX - top}px`;
+    const chain = new Set(causes.map((cause) => cause.row.sequence));
+    fill(heads, laneHeads(lanes, (agent) => board.go({ agent }, true)));
+    fill(
+      sheet,
+      rows.map((row, n) => (row ? line(row, first + n, chain) : h("div", { class: "row" }))),
+      drawLanes(lanes, rows, turns, causes, view.at),
+    );
+    if (view.picked) scroller.setAttribute("aria-activedescendant", `event-${view.at}`);
+    else scroller.removeAttribute("aria-activedescendant");
+  }
+
+  function line(row, index, chain) {
+    const { sequence } = row;
+    const cause = sequence !== view.at && chain.has(sequence);
+    return h(
+      "div",
+      {
+        id: `event-${sequence}`,
+        class: `row ${row.kind}${cause ? " cause" : ""}${sequence > view.at ? " later" : ""}`,
+        role: "option",
+        "aria-selected": String(view.picked && sequence === view.at),
+        "aria-posinset": index + 1,
+        "aria-setsize": total,
+        // A live board may replace the row between press and release, which would lose a click.
+        onmousedown: (event) => {
+          if (event.button !== 0) return;
+          scroller.focus({ preventScroll: true });
+          board.jump(sequence);
+        },
+      },
+      span("sequence", String(sequence)),
+      span("time", clock(row.at)),
+      span("gap"),
+      span(
+        "what",
+        headline(row),
+        row.note && span("note", row.note),
+        row.preview && h("code", {}, row.preview),
+      ),
+    );
+  }
+
+  function reveal(index) {
+    const [y, { top }, height] = [index * ROW_PX, inView(), scroller.clientHeight];
+    if (y >= top && y + ROW_PX <= top + height) return;
+    const near = y > top - 2 * ROW_PX && y < top + height + ROW_PX;
+    const edge = y < top ? y : y + ROW_PX - height;
+    scroller.scrollTop = (near ? edge : y - height * 0.8) / scale();
+  }
+
+  const atEnd = () => inView().top > slack() - ROW_PX;
+  let following = false;
+  scroller.addEventListener("scroll", () => (following = view && !view.picked && atEnd()));
+
+  const resizing = new ResizeObserver(() => {
+    track.style.setProperty("--height", `${scroller.clientHeight}px`);
+    if (following) scroller.scrollTop = track.offsetHeight;
+    paint();
+  });
+  resizing.observe(scroller);
+  signal.addEventListener("abort", () => resizing.disconnect());
+
+  return {
+    element,
+    show(next, place, event) {
+      const filter = JSON.stringify(next.filter);
+      if (filter !== JSON.stringify(view?.filter)) pages = new Map();
+      const wanted = `${filter} ${next.picked && next.at}`;
+      const moved = wanted !== target;
+      following = !next.picked && (moved || atEnd());
+      [view, total, causes, target] = [next, place.total, event?.causes ?? [], wanted];
+      none.hidden = total > 0;
+      track.style.height = `${Math.min(total * ROW_PX, MAX_HEIGHT_PX)}px`;
+      if (following) scroller.scrollTop = track.offsetHeight;
+      else if (moved) reveal(Math.max(0, place.through - 1));
+      paint();
+    },
+  };
+}

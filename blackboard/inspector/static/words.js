@@ -1,0 +1,41 @@
+// How numbers, times, states and events read.
+import { span } from "./dom.js";
+
+const TONES = {
+  good: ["Completed", "Settled", "done", "delivered", "approved", "caught up"],
+  busy: ["Open", "running", "working"],
+  warn: ["WallClockExpired", "WriteLimitReached", "waiting", "owed", "retrying", "blocked"],
+  bad: ["Aborted", "Damaged", "failed", "refused", "gave up"],
+};
+const UNITS = [["day", 86400], ["hour", 3600], ["minute", 60], ["second", 1]];
+const CLOCK = new Intl.DateTimeFormat("en-GB", {
+  hour: "2-digit",
+  minute: "2-digit",
+  second: "2-digit",
+  fractionalSecondDigits: 3,
+});
+const RELATIVE = new Intl.RelativeTimeFormat("en");
+
+export const number = (count) => count.toLocaleString("en");
+export const plural = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+export const clock = (at) => CLOCK.format(new Date(at));
+export const date = (at) => new Date(at).toLocaleDateString("en-GB", { dateStyle: "medium" });
+export const tone = (state) => Object.keys(TONES).find((key) => TONES[key].includes(state)) ?? "";
+
+export function ago(at) {
+  const seconds = (Date.now() - new Date(at)) / 1000;
+  if (seconds < 5) return "just now";
+  const [unit, size] = UNITS.find(([, size]) => seconds >= size);
+  return RELATIVE.format(-Math.floor(seconds / size), unit);
+}
+
+export function badge(state) {
+  const spaced = state.replace(/(?<=[a-z])[A-Z]/g, (letter) => ` ${letter.toLowerCase()}`);
+  return span(`badge ${tone(state)}`, spaced);
+}
+
+export const headline = (row) => [
+  row.agent && span("who", row.agent),
+  span(`verb ${row.kind}`, row.verb),
+  row.region && span("chip", row.region),
+];

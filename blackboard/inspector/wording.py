@@ -1,0 +1,80 @@
+"""Events and values as the short texts that the page shows."""
+
+import msgspec
+
+from blackboard.core import events
+
+PREVIEW_CHARACTERS = 160
+MAX_INDENTED_BYTES = 256 * 1024
+
+
+def shortened(text: str, most: int = PREVIEW_CHARACTERS) -> str:
+    return text if len(text) <= most else f"{text[: most - 1]}…"
+
+
+def preview(content: bytes) -> str:
+    """The start of some JSON. It travels as text, since a browser would round long numbers."""
+    # No character is longer than four bytes.
+    return shortened(content[: 4 * (PREVIEW_CHARACTERS + 1)].decode(errors="ignore"))
+
+
+def indented(content: bytes) -> str:
+    """Indenting can make deep JSON a hundred times larger, so a large value stays as it is."""
+    small = 0 < len(content) <= MAX_INDENTED_BYTES
+    return (msgspec.json.format(content) if small else content).decode()
+
+
+def describe(event: events.Event) -> tuple[str, str, str]:
+    """An event's kind, which decides its mark, its verb, and what more the fold does not keep."""
+    match event:
+        case events.Contributed():
+            return "write", "wrote", ""
+        case events.PremiseSet():
+            return "write", "set", ""
+        case events.KeyEvent():
+            return "write", event.operation, event.key
+        case events.TurnStarted():
+            return "turn", "woke", f"for {', '.join(event.regions)} up to #{event.to_sequence}"
+        case events.Acknowledged():
+            return "note", "done", f"up to #{event.cursor}"
+        case events.WriteRefused():
+            return "refusal", "refused", event.reason
+        case events.TurnFailed():
+            return "failure", "failed" if event.retry_at else "gave up", event.error
+        case events.TurnRenewed():
+            return "note", "still working", f"on turn #{event.turn}"
+        case events.TurnReleased():
+            return "note", "let go", f"of turn #{event.turn}"
+        case events.RetryRequested():
+            return "note", "asked to retry", ""
+        case events.RegionDeclared():
+            return "note", "declared", event.kind
+        case events.AgentRegistered(subscribes_to=None):
+            return "note", "joined", "woken by any premise"
+        case events.AgentRegistered():
+            return "note", "joined", f"woken by {', '.join(event.subscribes_to or ['nothing'])}"
+        case events.BoardForked():
+            return "run", "Forked", f"from {event.origin_board_id} at #{event.origin_sequence}"
+        case events.RunOpened():
+            return "run", "Run opened", _limits(event)
+        case events.RunClosed():
+            return "run", "Run ended", _ending(event)
+        case _:
+            return "note", type(event).__name__, ""
+
+
+def _limits(event: events.RunOpened) -> str:
+    limits = {
+        "wall clock {:g} s": event.wall_clock,
+        "idle {:g} s": event.idle,
+        "at most {:,} writes": event.max_writes,
+    }
+    return ", ".join(form.format(limit) for form, limit in limits.items() if limit) or "no limits"
+
+
+def _ending(event: events.RunClosed) -> str:
+    parts = [f"{event.outcome}: {event.reason}" if event.reason else event.outcome]
+    for label, names in ("gave up", event.failed), ("unfinished", event.unfinished):
+        if names:
+            parts.append(f"{label}: {', '.join(names)}")
+    return "; ".join(parts)
