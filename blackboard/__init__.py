@@ -1,6 +1,7 @@
 """An asyncio-native, event-sourced blackboard for independent agents."""
 
 from blackboard import events
+from blackboard.control import observer as _observer
 from blackboard.control.clock import Clock
 from blackboard.control.host import Host
 from blackboard.control.model import Control, Model
@@ -104,6 +105,9 @@ from blackboard.stores.mongodb import MongoStore
 from blackboard.stores.postgres import PostgresStore
 from blackboard.stores.sqlite import SqliteStore
 from blackboard.stores.urls import open_store
+from blackboard.telemetry import find_open_telemetry as _find_open_telemetry
+
+_observer.finders.append(_find_open_telemetry)
 
 __all__ = [
     "Aborted",

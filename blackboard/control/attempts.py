@@ -4,12 +4,13 @@ import asyncio
 import inspect
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
+from blackboard.control.observer import UNOBSERVED, continuing, observe_waking
 from blackboard.core.agents import Agent, AgentBoard, Notification, TurnHandler
 from blackboard.core.batch import Batch
 from blackboard.core.commands import Command, Group, prepare_group
@@ -133,6 +134,12 @@ class Attempts:
         if turn.sequence is not None:
             self._control.submit_last(turns.release, turn)
 
+    def _span(self, name: str, note: Notification) -> AbstractContextManager[object]:
+        observer, batch = self._control.observer, self._control.batch
+        if observer is None:
+            return UNOBSERVED
+        return observer.turn(name, note, observe_waking(observer, batch.state, note, batch.now))
+
     def _abandon(self, attempt: Attempt) -> None:
         attempt.timeout_at = attempt.renew_at = None
         if not attempt.abandoned and attempt.task is not None:
@@ -149,17 +156,21 @@ class Attempts:
     async def _take_turn(self, attempt: Attempt, handler: TurnHandler) -> None:
         current_attempt.set(attempt)
         turn = attempt.turn
+        observer = self._control.observer
         try:
             try:
                 board = self._control.board_for(attempt)
-                group = await call_handler(handler, board, turn)
+                with self._span("blackboard.turn", turn.note):
+                    group = await call_handler(handler, board, turn)
+                    trace = observer.current_trace() if observer else None
             finally:
                 # The lease still bars a second turn, and the next can share this one's commit.
                 del self.running[attempt.agent.name]
                 self._freed(attempt.agent.name, True)
             if attempt.abandoned:
                 return
-            result = await self._report(self._conclude, (turn, group), group.size_bytes)
+            with continuing(observer, trace):
+                result = await self._report(self._conclude, (turn, group), group.size_bytes)
         except BaseException as error:
             if not attempt.abandoned:
                 await self._fail(attempt, error)
@@ -179,7 +190,8 @@ class Attempts:
     async def _hand_over(self, attempt: Attempt, handed: Awaitable[object]) -> None:
         delivered = False
         try:
-            await handed
+            with self._span("blackboard.notify", attempt.turn.note):
+                await handed
             delivered = not attempt.abandoned
         except BaseException as error:
             if not attempt.abandoned:

@@ -2,10 +2,11 @@
 
 import asyncio
 from collections.abc import Collection, Iterable
-from datetime import datetime, timedelta
+from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING, cast
 
-from blackboard.core.agent_keys import AgentKeys, may_yet_be_taken
+from blackboard.core.agent_keys import AgentKeys
 from blackboard.core.agents import Notification, Scopes, check_notification, check_notification_id
 from blackboard.core.arguments import Duration, check_integer, check_timeout
 from blackboard.core.commands import (
@@ -18,7 +19,6 @@ from blackboard.core.commands import (
     write_step,
 )
 from blackboard.core.decide import turns, writes
-from blackboard.core.decide.keys import can_take
 from blackboard.core.decide.turns import Turn
 from blackboard.core.errors import (
     InsideTurnError,
@@ -175,25 +175,8 @@ class LocalBoard:
     async def take_key(
         self, take: Take, wait: timedelta, idempotency_key: str | None
     ) -> CommitResult:
-        task = self._task
-        deadline = task.alarm.now(task.batch.now) + wait
-        result = await self.commit([take], idempotency_key=idempotency_key)
-        while wait and may_yet_be_taken(result) and await self.until_takeable(take, deadline):
-            result = await self.commit([take], idempotency_key=idempotency_key)
-        return result
-
-    async def until_takeable(self, take: Take, deadline: datetime) -> bool:
-        """Wait until the take is worth trying. False: the deadline came first."""
-        task, batch = self._task, self._task.batch
-
-        def worth_trying() -> bool | None:
-            if batch.run.closed is not None or can_take(batch.state, take):
-                return True
-            task.alarm.ring_by(deadline)
-            return False if batch.now >= deadline else None
-
-        left = (deadline - task.alarm.now(batch.now)).total_seconds()
-        return left > 0 and bool(await task.until(worth_trying, left))
+        attempt = partial(self.commit, [take], idempotency_key=idempotency_key)
+        return await self._task.takers.take(take, wait, attempt)
 
     async def ack(self, notification_id: int) -> None:
         if self._turn is not None:

@@ -20,6 +20,7 @@ class Request(Struct):
     arguments: tuple[Any, ...]
     size_bytes: int
     answer: "asyncio.Future[Any]"
+    trace: str | None = None
     result: Any = None
     error: Exception | None = None
 

@@ -5,6 +5,7 @@ import contextvars
 import logging
 from collections.abc import Callable
 from datetime import datetime
+from functools import partial
 from typing import Any, TypeVar
 
 from blackboard.control.attempts import Attempt, current_attempt
@@ -14,6 +15,7 @@ from blackboard.control.committer import Committer
 from blackboard.control.dispatcher import Dispatcher, Transport
 from blackboard.control.judge import Judge
 from blackboard.control.model import Control, Model
+from blackboard.control.observer import CommitObserver, find_observer
 from blackboard.control.requests import (
     Conditions,
     Request,
@@ -22,6 +24,7 @@ from blackboard.control.requests import (
     fail_all,
     fresh,
 )
+from blackboard.control.takers import Takers
 from blackboard.core.batch import Batch, confirm_head
 from blackboard.core.commands import group_too_large
 from blackboard.core.errors import (
@@ -59,7 +62,9 @@ class ControlTask:
         self.alarm = Alarm(clock, self.poke)
         self.committer = Committer(log, batch)
         self.judge = Judge(batch)
+        self.observer = find_observer()
         self.dispatcher = Dispatcher(self, reach)
+        self.takers = Takers(self)
         self.failure: Exception | None = None
         """Why every call now raises."""
         self.model = Model(log.board_id, self.reader, Control(self))
@@ -74,6 +79,7 @@ class ControlTask:
         self._queue = RequestQueue()
         self._taken: list[Request] = []
         self._conditions = Conditions(self.poke)
+        self._observing: CommitObserver | None = None
         self._judge_at: datetime | None = None
         self._died = False
         self._heard = 0
@@ -142,7 +148,8 @@ class ControlTask:
         """Have `decision(batch, *arguments)` made. It is answered once its batch has landed."""
         self.require_attached()
         answer = self._loop.create_future()
-        self._queue.append(Request(decision, arguments, size_bytes, answer))
+        trace = self.observer.current_trace() if self.observer else None
+        self._queue.append(Request(decision, arguments, size_bytes, answer, trace))
         if self._asleep is not None:
             self.poke()
         return answer
@@ -238,6 +245,7 @@ class ControlTask:
         log, batch = self.log, self.batch
         self._poked = False
         self._taken = self._queue.take()
+        self._observing = self.observer.commit(log.board_id) if self.observer else None
         # A batch with no events proves nothing about the head, so it needs a look at the store
         # that began after its requests were made.
         confirmed = self._behind or self._heard > log.sequence
@@ -260,6 +268,8 @@ class ControlTask:
                     break
             confirmed = True
             self._taken = [request for request in self._taken if not request.answer.done()]
+        if self._observing is not None:
+            self._observing.landed(batch.events, self._taken)
         batch.keep()
         answer_all(self._taken)
         self._taken = []
@@ -297,11 +307,13 @@ class ControlTask:
         try:
             self.judge.before_requests()
             for request in self._taken:
+                if self._observing is not None:
+                    batch.trace = partial(self._observing.trace_for, request)
                 try:
                     request.result = batch.decide(request.decision, request.arguments)
                     request.error = None
                 except Exception as error:
-                    request.error = error
+                    request.result, request.error = None, error
             self.dispatcher.plan()
             if self.failure is None:
                 self._judge_at = self.judge.after_requests(self.dispatcher.held_until)
@@ -312,7 +324,8 @@ class ControlTask:
     async def _give_up_batch(self, error: StoreUnavailableError) -> None:
         """The outage outlasted the store's patience. Tell who is waiting, and keep trying."""
         self.batch.discard()
-        logger.warning("board %r cannot reach its store: %s", self.log.board_id, error)
+        if self._observing is not None:
+            self._observing.failed(error)
         for requests, in_doubt in (self._taken, error.may_have_landed), (self._queue, False):
             fate = "may have landed" if in_doubt else "did not land"
             told = StoreUnavailableError(f"{error}; the request {fate}", in_doubt)

@@ -6,6 +6,7 @@ from datetime import datetime
 from msgspec import Struct
 
 from blackboard.core.agents import Notification
+from blackboard.core.errors import ArgumentError
 from blackboard.core.events import AgentRegistered
 from blackboard.core.histories import RegionHistory
 from blackboard.core.state import BEGINNING, AgentState, BoardState
@@ -34,6 +35,14 @@ def subscriptions_of(state: BoardState, declaration: AgentRegistered) -> list[Re
         for history in state.regions.values()
         if history.kind == "premise" and (readable is None or history.name in readable)
     ]
+
+
+def require_wakeable(state: BoardState, declaration: AgentRegistered) -> None:
+    if not subscriptions_of(state, declaration):
+        raise ArgumentError(
+            f"nothing could ever wake agent {declaration.agent!r}: it subscribes to no region. "
+            "By default an agent hears only of premises; name a level in subscribes_to"
+        )
 
 
 class Agenda:

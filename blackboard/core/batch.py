@@ -39,6 +39,8 @@ class Batch:
         }
         self.now = BEGINNING
         self.events: list[Event] = []
+        self.trace: Callable[[], str | None] | None = None
+        """With telemetry on, gives the traceparent of the request being decided."""
         self._undo: list[Callable[[], None]] = []
 
     def begin(self, now: datetime) -> None:

@@ -92,13 +92,14 @@ class _Traced(Event, frozen=True, kw_only=True):
     turn: int | None = None
     idempotency_key: str | None = None
     position: int = 0
+    trace: str | None = None
 
 
 class WriteEvent(_Traced, frozen=True):
     """A change to a region. `writer` is None when no agent made it, as for an opening value.
 
     `turn` is the sequence of the TurnStarted that caused it. `position` is the place of its
-    command in a group that has an `idempotency_key`.
+    command in a group that has an `idempotency_key`. `trace` is a W3C traceparent.
     """
 
     kind: ClassVar[RegionKind]

@@ -42,7 +42,10 @@ class Schema:
             ) from error
         # As the log will give it back, so that an unchanged schema compares equal.
         self.json_schema = msgspec.json.decode(msgspec.json.encode(self.json_schema))
-        self.is_list = lift_root(self.json_schema).get("type") == "array"
+        root = lift_root(self.json_schema)
+        self.is_list = {each.get("type") for each in root.get("anyOf", [root])} - {"null"} == {
+            "array"
+        }
 
     def is_recorded_as(self, json_schema: dict[str, Any] | None) -> bool:
         """Whether this is the schema that the log has, wording aside."""

@@ -91,6 +91,7 @@ class BoardState:
         """What the application last declared for each agent, whatever the agent asked since."""
         self.writes: list[Record] = []
         self.receipts: dict[tuple[str | None, str], dict[int, Record]] = {}
+        self.traces: dict[int, str] = {}
         self.claims = Claims()
         # What changed since the agenda last looked, in either direction.
         self.stirred_regions: set[str] = set()
@@ -183,6 +184,9 @@ class BoardState:
         self.stirred_regions.add(history.name)
         if writer is None:
             self._count_out(event)
+        if event.trace is not None:
+            self.traces[event.sequence] = event.trace
+            self._undo.append((event.sequence, partial(self.traces.pop, event.sequence)))
         if event.idempotency_key is not None:
             self._keep_receipt((writer, event.idempotency_key), event.position, record)
 

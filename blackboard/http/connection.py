@@ -13,6 +13,7 @@ from urllib.parse import quote
 import httpx2
 import msgspec
 
+from blackboard.control.observer import find_observer, trace_header
 from blackboard.core.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -125,6 +126,7 @@ class Connection:
             raise ArgumentError("base_url must be like http://host:port or https://host/prefix")
         self.place = f"{url.scheme}://{url.netloc.decode()}"
         self._prefix = f"{str(url).rstrip('/')}/boards/{segment(board_id)}"
+        self.observer = find_observer()
         self._headers = {"content-type": "application/json", **headers}
         if not isinstance(http_client, httpx2.AsyncClient | None):
             kind = type(http_client)
@@ -157,7 +159,7 @@ class Connection:
                     self._prefix + path,
                     params=_present(query or {}),
                     content=content,
-                    headers=self._headers,
+                    headers=self._headers | trace_header(self.observer),
                     timeout=ANSWER_TIMEOUT,
                 )
             except (httpx2.TransportError, httpx2.DecodingError) as error:

@@ -13,6 +13,7 @@ import httpx2
 import msgspec
 
 from blackboard.control.attempts import UndeliverableError
+from blackboard.control.observer import find_observer, trace_header
 from blackboard.core.agents import Notification
 from blackboard.core.arguments import Duration, check_duration
 from blackboard.core.errors import ArgumentTypeError
@@ -94,6 +95,7 @@ class HttpNotifier:
 
     async def _post(self, url: httpx2.URL, note: Notification, headers: Headers) -> httpx2.Response:
         body = {**msgspec.structs.asdict(note), "regions": sorted(note.regions)}
+        headers = {**trace_header(find_observer()), **headers}
         posting = _is_posting.set(True)
         try:
             async with (

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from blackboard.control.attempts import call_handler
 from blackboard.control.dispatcher import RENEWALS_PER_LEASE
+from blackboard.control.observer import UNOBSERVED, continuing
 from blackboard.core.agents import TurnHandler
 from blackboard.core.commands import Group
 from blackboard.core.decide.turns import Turn, failure_in
@@ -80,6 +81,7 @@ class _RemoteTurn:
         self._connection = connection
         self._started = started
         self._board = RemoteBoard(connection, note.board_id, note.agent, Turn(started.turn, note))
+        self._trace: str | None = None
         self._path = f"/turns/{started.turn}"
         self._body = wire.TurnBody(note.from_sequence, note.to_sequence, agent=note.agent)
 
@@ -119,8 +121,12 @@ class _RemoteTurn:
                 await self._connection.request("POST", f"{self._path}/release", body=self._body)
 
     async def _run(self, handler: TurnHandler) -> Group | BaseException:
+        observer, note = self._connection.observer, self._note
+        span = observer and observer.turn("blackboard.turn", note, self._started.traces)
         try:
-            return await call_handler(handler, self._board, Turn(self._started.turn, self._note))
+            with span or UNOBSERVED:
+                self._trace = observer.current_trace() if observer else None
+                return await call_handler(handler, self._board, Turn(self._started.turn, note))
         except (KeyboardInterrupt, GeneratorExit):
             raise
         except BaseException as error:
@@ -146,9 +152,10 @@ class _RemoteTurn:
         commands = [wire.body_of(step) for step in returned.steps]
         body = wire.ResultBody(note.from_sequence, note.to_sequence, commands, agent=note.agent)
         try:
-            result = await insist(
-                partial(post_commands, self._connection, f"{self._path}/result", body)
-            )
+            with continuing(self._connection.observer, self._trace):
+                result = await insist(
+                    partial(post_commands, self._connection, f"{self._path}/result", body)
+                )
         except BlackboardError as refused:
             # Harmless if the server has already counted it, as the lease is then gone.
             await self._fail(refused)

@@ -18,6 +18,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from blackboard.control.observer import continuing, find_observer
 from blackboard.core.arguments import check_name
 from blackboard.core.errors import (
     AccessDeniedError,
@@ -98,7 +99,10 @@ class Router(Generic[Service]):
             return
         call = Call(self._service, Request(scope, receive), None, {})
         try:
-            response = await self._respond(call)
+            observer = find_observer()
+            trace = call.request.headers.get("traceparent") if observer else None
+            with continuing(observer, trace):
+                response = await self._respond(call)
         except ClientDisconnect:
             return
         except Exception as error:

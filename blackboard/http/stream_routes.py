@@ -72,8 +72,9 @@ async def stream_takeable(call: BoardCall) -> Response:
     board.require_readable(take.region, "keys")
 
     async def readiness() -> Messages:
-        deadline = task.alarm.now(task.batch.now) + timedelta(seconds=query.timeout)
-        yield message("ready" if await board.until_takeable(take, deadline) else "timeout", {})
+        deadline = task.takers.deadline_after(timedelta(seconds=query.timeout))
+        ready = await task.takers.until_takeable(take, deadline)
+        yield message("ready" if ready else "timeout", {})
 
     return call.service.streams.respond(readiness(), board.board_id)
 

@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 
 from starlette.responses import Response
 
+from blackboard.control.observer import observe_waking
+from blackboard.core.agenda import require_wakeable
 from blackboard.core.agents import Notification
 from blackboard.core.batch import Batch
 from blackboard.core.commands import prepare_group
@@ -24,15 +26,18 @@ T = TypeVar("T")
 async def start_turn(call: BoardCall) -> Response:
     """Take a lease on what the agent is owed. 204: nothing is ready."""
     name = acting_agent(call, call.body.agent, "agent")
+    task = await task_for(call)
 
     def start(batch: Batch) -> wire.TurnAnswer | None:
+        declared = turns.known_agent(batch.state, name).declaration
+        require_wakeable(batch.state, declared)
         turn = turns.start_if_ready(batch, name)
         if turn is None or turn.sequence is None:
             return None
-        declared = batch.state.agents[name].declaration
-        return wire.TurnAnswer(turn.sequence, turn.note, declared.lease, declared.timeout)
+        traces = observe_waking(task.observer, batch.state, turn.note, batch.now)
+        return wire.TurnAnswer(turn.sequence, turn.note, declared.lease, declared.timeout, traces)
 
-    started = await (await task_for(call)).submit(start)
+    started = await task.submit(start)
     return Response(status_code=204) if started is None else answer(started, 201)
 
 

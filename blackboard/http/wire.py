@@ -195,6 +195,7 @@ class TurnAnswer(Struct):
     notification: Notification
     lease: float
     timeout: float | None
+    traces: list[str] = []
 
 
 class RenewalAnswer(Struct):

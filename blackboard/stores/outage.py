@@ -1,10 +1,12 @@
 """Riding out a database that is briefly away."""
 
 import asyncio
+import logging
 import random
 import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar, TypeVarTuple
+from weakref import WeakKeyDictionary
 
 from blackboard.core.errors import StoreUnavailableError
 from blackboard.stores.base import Store
@@ -14,18 +16,29 @@ Arguments = TypeVarTuple("Arguments")
 
 FIRST_PAUSE_SECONDS = 0.01
 LONGEST_PAUSE_SECONDS = 1.0
+SECONDS_BETWEEN_WARNINGS = 30.0
+
+logger = logging.getLogger("blackboard")
+
+# A thousand boards on one store have one outage between them.
+_quiet_until: WeakKeyDictionary[Store, float] = WeakKeyDictionary()
 
 
 class Outage:
     """The backoff of one operation, from its first failure until the store's time is up."""
 
     def __init__(self, store: Store) -> None:
+        self._store = store
         self._timeout = store.outage_timeout
         self._deadline = time.monotonic() + self._timeout
         self._pause = FIRST_PAUSE_SECONDS
 
     async def pause(self, error: StoreUnavailableError, may_have_landed: bool) -> None:
-        left = self._deadline - time.monotonic()
+        now = time.monotonic()
+        if now >= _quiet_until.get(self._store, now):
+            _quiet_until[self._store] = now + SECONDS_BETWEEN_WARNINGS
+            logger.warning("store outage: %s", error)
+        left = self._deadline - now
         if left <= 0:
             message = f"{error} (tried for {self._timeout:g} s)"
             raise StoreUnavailableError(message, may_have_landed) from error

@@ -209,6 +209,8 @@ async def test_serve_refuses_what_could_never_work():
             await client.serve(None)
         with pytest.raises(bb.UndeclaredRegionError, match="did you mean 'signals'"):
             await soon(client.serve(echo, subscribes_to=["signal"]))
+        with pytest.raises(bb.ArgumentError, match="nothing could ever wake agent 'a'"):
+            await soon(client.serve(echo))
 
 
 async def test_two_clients_of_one_agent_never_work_on_the_same_write():

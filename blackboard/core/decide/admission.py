@@ -1,11 +1,14 @@
 """The checks that every kind of write passes: scope, schema and rule."""
 
+import msgspec
+
 from blackboard.core.batch import Batch
 from blackboard.core.commands import Group, KeyStep, Step
 from blackboard.core.errors import MissingRulesError, call_user, listing, loggable
 from blackboard.core.histories import RegionHistory
 from blackboard.core.results import Rejected, RejectionCause
 from blackboard.core.rules import Accept, ProposedWrite, Reject, wrong_answer
+from blackboard.core.schemas import Schema
 
 
 def scope_refusal(batch: Batch, group: Group, step: Step) -> Rejected | None:
@@ -28,14 +31,26 @@ def schema_refusal(batch: Batch, step: Step, history: RegionHistory) -> Rejected
             f"region {step.region!r} has a schema that this process lacks; pass the region, with "
             "its current schema, in `regions` (on the command line, --rules)"
         )
-    content = step.content
-    if isinstance(step, KeyStep) and step.operation == "push" and schema.is_list:
-        content = b"[%b]" % content
-    fault = call_user(schema.fault, content)
+    fault = schema_fault(schema, step)
     if fault is None:
         return None
     reason = f"the content does not fit the schema of {step.region!r}: {fault}"
     return Rejected(RejectionCause.ADMISSION, loggable(reason))
+
+
+def schema_fault(schema: Schema, step: Step) -> str | None:
+    """A key's schema is that of its list, or else of a value and of each element of a list."""
+    if not isinstance(step, KeyStep):
+        return call_user(schema.fault, step.content)
+    if step.operation == "push":
+        return call_user(schema.fault, b"[%b]" % step.content if schema.is_list else step.content)
+    fault = call_user(schema.fault, step.content)
+    if fault is not None and not schema.is_list and step.content.startswith(b"["):
+        # What pushes have built can be put back, as loading a dump does.
+        elements = msgspec.json.decode(step.content, type=list[msgspec.Raw])
+        if elements and not any(call_user(schema.fault, bytes(each)) for each in elements):
+            return None
+    return fault
 
 
 def rule_refusal(batch: Batch, proposed: ProposedWrite) -> Rejected | None:

@@ -80,7 +80,12 @@ def admit(batch: Batch, group: Group, step: KeyStep, position: int) -> Landed | 
         )
         if (refusal := rule_refusal(batch, proposed)) is not None:
             return refusal
-    trail = {"turn": group.turn, "idempotency_key": group.idempotency_key, "position": position}
+    trail = {
+        "turn": group.turn,
+        "idempotency_key": group.idempotency_key,
+        "position": position,
+        "trace": batch.trace and batch.trace(),
+    }
     batch.emit(event_for(batch, step, group.writer, **trail))
     return _answer(step, history.records[-1], repeated=False)
 
@@ -97,10 +102,16 @@ def event_for(batch: Batch, step: KeyStep, writer: str | None, **trail: Any) -> 
     return event
 
 
-def repeat(history: KeysHistory, step: KeyStep, receipt: Record | None) -> Landed | None:
+def repeat(
+    history: KeysHistory, step: KeyStep, receipt: Record | None, reached: int
+) -> Landed | None:
     """The first answer to a step again, if the receipt is that step's."""
     if receipt is None:
-        return _unchanged(history.latest(step.key)) if step.operation in _NO_CHANGE_WHILE else None
+        return (
+            _unchanged(history.latest(step.key, reached))
+            if step.operation in _NO_CHANGE_WHILE
+            else None
+        )
     logged = _EVENTS[step.operation].operation if step.operation in _EVENTS else None
     same = isinstance(receipt, KeyRecord) and (receipt.key, receipt.operation) == (step.key, logged)
     return _answer(step, receipt, repeated=True) if same and receipt.region == step.region else None

@@ -8,15 +8,15 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from blackboard.core import events
-from blackboard.core.agenda import subscriptions_of
+from blackboard.core.agenda import require_wakeable
 from blackboard.core.agents import Agent, delivery_of
 from blackboard.core.batch import Batch
 from blackboard.core.commands import KeyCommand, KeyStep, SetPremise, Step, prepare_group
 from blackboard.core.decide import keys
+from blackboard.core.decide.admission import schema_fault
 from blackboard.core.decide.ending import judge_wall_clock, judge_writes
 from blackboard.core.errors import (
     AccessDeniedError,
-    ArgumentError,
     ArgumentTypeError,
     ContentError,
     DuplicateRegionError,
@@ -153,11 +153,8 @@ def _registration(batch: Batch, agent: Agent) -> events.AgentRegistered:
         _seconds(agent.timeout),
         agent.lease.total_seconds(),
     )
-    if agent.run is not None and not subscriptions_of(state, event):
-        raise ArgumentError(
-            f"nothing could ever wake agent {agent.name!r}: it subscribes to no region. By default "
-            "an agent hears only of premises; name a level in subscribes_to"
-        )
+    if agent.run is not None:
+        require_wakeable(state, event)
     return event
 
 
@@ -180,7 +177,7 @@ def _give_values(batch: Batch, values: Iterable[Step], declared_after: int) -> N
         if batch.state.regions[step.region].declarations[0].sequence <= declared_after:
             continue
         schema = batch.schemas.get(step.region)
-        if schema and step.content and (fault := schema.fault(step.content)):
+        if schema and step.content and (fault := schema_fault(schema, step)):
             place = f"{step.key!r} in " if isinstance(step, KeyStep) else ""
             raise ContentError(
                 f"the opening value of {place}{step.region!r} does not fit its schema: {fault}"

@@ -121,6 +121,7 @@ def _contribute(
             turn=group.turn,
             idempotency_key=group.idempotency_key,
             position=position,
+            trace=batch.trace and batch.trace(),
         )
     )
     return Written(sequence)
@@ -147,6 +148,7 @@ def _set_premise(
             turn=group.turn,
             idempotency_key=group.idempotency_key,
             position=position,
+            trace=batch.trace and batch.trace(),
         )
     )
     return Written(batch.state.head, version + 1)
@@ -163,14 +165,17 @@ def _log_refusal(batch: Batch, group: Group, step: Step, refusal: Rejected) -> N
 def _repeat(batch: Batch, group: Group, receipts: dict[int, Record]) -> list[Landed]:
     """The first answer again, for a group whose idempotency key is already in the log."""
     results = []
+    first = next(iter(receipts.values()))
+    reached = first.sequence - 1
     for position, step in enumerate(group.steps):
         history = batch.state.region(step.region, step.kind)
-        result = _repeat_step(history, step, receipts.get(position))
+        receipt = receipts.get(position)
+        reached = receipt.sequence if receipt else reached
+        result = _repeat_step(history, step, receipt, reached)
         if result is None:
             break
         results.append(result)
     if len(results) < len(group.steps) or max(receipts) >= len(results):
-        first = next(iter(receipts.values()))
         raise IdempotencyKeyError(
             f"{group.writer!r} already used the idempotency key {group.idempotency_key!r} for "
             f"another write (to {first.region!r}, at sequence {first.sequence}); use a new key"
@@ -178,10 +183,12 @@ def _repeat(batch: Batch, group: Group, receipts: dict[int, Record]) -> list[Lan
     return results
 
 
-def _repeat_step(history: RegionHistory, step: Step, record: Record | None) -> Landed | None:
+def _repeat_step(
+    history: RegionHistory, step: Step, record: Record | None, reached: int
+) -> Landed | None:
     """None: the step is not the one that left this receipt, or that needed none."""
     if isinstance(step, KeyStep) and isinstance(history, KeysHistory):
-        return keys.repeat(history, step, record)
+        return keys.repeat(history, step, record, reached)
     if record is None and isinstance(history, UniqueHistory):
         record = history.first_with.get(history.identity(step.content))
     return record.as_result(True) if record and record.region == step.region else None

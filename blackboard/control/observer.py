@@ -1,0 +1,73 @@
+"""What a board tells telemetry, which lies above it and so is handed in."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from datetime import datetime
+from typing import Protocol
+
+from blackboard.control.requests import Request
+from blackboard.core.agents import Notification
+from blackboard.core.events import Event
+from blackboard.core.reader import records_in
+from blackboard.core.state import BoardState
+
+MOST_LINKS = 32
+UNOBSERVED = nullcontext()
+
+
+class CommitObserver(Protocol):
+    """Follows one batch, through any lost races, until it is answered."""
+
+    def trace_for(self, request: Request) -> str | None:
+        """The traceparent to log with that request's writes."""
+
+    def landed(self, events: Sequence[Event], requests: Sequence[Request]) -> None: ...
+
+    def failed(self, error: BaseException) -> None: ...
+
+
+class Observer(Protocol):
+    def current_trace(self) -> str | None:
+        """The W3C traceparent of the caller's span, if that is being recorded."""
+
+    def continuing(self, trace: str, /) -> AbstractContextManager[object]:
+        """Act for a remote caller's span, unless something already does."""
+
+    def commit(self, board_id: str) -> CommitObserver: ...
+
+    def turn(
+        self, name: str, note: Notification, traces: Sequence[str]
+    ) -> AbstractContextManager[object]:
+        """Around an agent's code, which the writes with those traces woke."""
+
+    def lag(self, agent: str, seconds: float) -> None: ...
+
+
+finders: list[Callable[[], Observer | None]] = []
+
+
+def find_observer() -> Observer | None:
+    return next(filter(None, (find() for find in finders)), None)
+
+
+def continuing(observer: Observer | None, trace: str | None) -> AbstractContextManager[object]:
+    return observer.continuing(trace) if observer and trace else UNOBSERVED
+
+
+def trace_header(observer: Observer | None) -> dict[str, str]:
+    trace = observer and observer.current_trace()
+    return {"traceparent": trace} if trace else {}
+
+
+def observe_waking(
+    observer: Observer | None, state: BoardState, note: Notification, now: datetime
+) -> list[str]:
+    """Report how long an agent's oldest write has waited, and return its writes' traces."""
+    if observer is None and not state.traces:
+        return []
+    covered = records_in(state, note.regions, note.from_sequence, note.to_sequence)
+    wakers = [record for record in covered if record.writer != note.agent]
+    if observer is not None and wakers:
+        observer.lag(note.agent, (now - wakers[0].at).total_seconds())
+    traces = dict.fromkeys(state.traces.get(record.sequence) for record in reversed(wakers))
+    return list(filter(None, traces))[:MOST_LINKS]

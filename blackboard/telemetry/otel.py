@@ -1,0 +1,175 @@
+"""Spans and metrics. Content, keys, reasons and error messages are never among them."""
+
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import lru_cache
+
+from opentelemetry import metrics, trace
+from opentelemetry.context import Context
+from opentelemetry.trace import Link, NonRecordingSpan, Span, SpanContext, StatusCode
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from blackboard.control.observer import MOST_LINKS
+from blackboard.control.requests import Request
+from blackboard.core.agents import Notification
+from blackboard.core.decide import writes
+from blackboard.core.events import Event, WriteEvent
+from blackboard.core.results import Conflict, Rejected
+
+_SCOPE = "blackboard"
+_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30, 300)
+_propagator = TraceContextTextMapPropagator()
+
+
+def configured_observer() -> "OtelObserver | None":
+    """None while both providers are the API's own, which record nothing."""
+    providers = trace.get_tracer_provider(), metrics.get_meter_provider()
+    api = ("opentelemetry.trace", "opentelemetry.metrics")
+    if all(type(provider).__module__.startswith(api) for provider in providers):
+        return None
+    return _observer_for(*providers)
+
+
+class OtelObserver:
+    def __init__(self, tracing: trace.TracerProvider, metering: metrics.MeterProvider) -> None:
+        self.tracer = tracing.get_tracer(_SCOPE)
+        meter = metering.get_meter(_SCOPE)
+        self.writes = meter.create_counter("blackboard.writes", "{write}", "Writes committed")
+        self.refusals = meter.create_counter("blackboard.refusals", "{group}", "Groups rejected")
+        self.conflicts = meter.create_counter("blackboard.conflicts", "{group}", "Stale versions")
+        self.batch_size = meter.create_histogram(
+            "blackboard.commit.batch_size", "{event}", "Events in a commit"
+        )
+        self.duration = meter.create_histogram(
+            "blackboard.commit.duration",
+            "s",
+            "From taking a batch until it is durable",
+            explicit_bucket_boundaries_advisory=_SECONDS,
+        )
+        self._lag = meter.create_histogram(
+            "blackboard.agent.lag",
+            "s",
+            "Age of the oldest write that an agent is woken for",
+            explicit_bucket_boundaries_advisory=_SECONDS,
+        )
+
+    def current_trace(self) -> str | None:
+        return _traceparent(trace.get_current_span())
+
+    def continuing(self, trace_of_caller: str, /) -> AbstractContextManager[object]:
+        if trace.get_current_span().get_span_context().is_valid:
+            return nullcontext()
+        return _within(NonRecordingSpan(_span_context(trace_of_caller)))
+
+    def commit(self, board_id: str) -> "_Commit":
+        return _Commit(self, board_id)
+
+    def turn(
+        self, name: str, note: Notification, traces: Sequence[str]
+    ) -> AbstractContextManager[object]:
+        attributes: dict[str, str | int] = {
+            "blackboard.board": note.board_id,
+            "blackboard.agent": note.agent,
+            "blackboard.from_sequence": note.from_sequence,
+            "blackboard.to_sequence": note.to_sequence,
+        }
+        kind = trace.SpanKind.CONSUMER
+        return _within(self.tracer.start_span(name, Context(), kind, attributes, _links(traces)))
+
+    def lag(self, agent: str, seconds: float) -> None:
+        self._lag.record(seconds, {"blackboard.agent": agent})
+
+
+_observer_for = lru_cache(maxsize=1)(OtelObserver)
+
+
+class _Commit:
+    """Its span starts only when needed, as most rounds of a control task commit nothing."""
+
+    def __init__(self, observer: OtelObserver, board_id: str) -> None:
+        self._observer = observer
+        self._board_id = board_id
+        self._began_ns = time.time_ns()
+        self._began = time.perf_counter()
+        self._callers: dict[str, None] = {}
+        self._span: Span | None = None
+
+    def trace_for(self, request: Request) -> str | None:
+        if request.trace is None:
+            return _traceparent(self._started())
+        self._callers[request.trace] = None
+        return request.trace
+
+    def landed(self, events: Sequence[Event], requests: Sequence[Request]) -> None:
+        observer = self._observer
+        for request in requests:
+            if request.decision is writes.check:
+                continue
+            if isinstance(request.result, Rejected):
+                observer.refusals.add(1, {"blackboard.cause": request.result.cause.value})
+            elif isinstance(request.result, Conflict):
+                observer.conflicts.add(1)
+        if events:
+            written = Counter(event.region for event in events if isinstance(event, WriteEvent))
+            for region, count in written.items():
+                observer.writes.add(count, {"blackboard.region": region})
+            observer.batch_size.record(len(events))
+            observer.duration.record(time.perf_counter() - self._began)
+            span = self._started()
+            span.set_attribute("blackboard.first_sequence", events[0].sequence)
+            span.set_attribute("blackboard.last_sequence", events[-1].sequence)
+            self._callers |= {request.trace: None for request in requests if request.trace}
+        self._end()
+
+    def failed(self, error: BaseException) -> None:
+        if self._span is not None or self._callers:
+            _mark_failed(self._started(), error)
+        self._end()
+
+    def _started(self) -> Span:
+        self._span = self._span or self._observer.tracer.start_span(
+            "blackboard.commit",
+            Context(),
+            attributes={"blackboard.board": self._board_id},
+            start_time=self._began_ns,
+        )
+        return self._span
+
+    def _end(self) -> None:
+        if self._span is not None:
+            for link in _links(list(self._callers)[:MOST_LINKS]):
+                self._span.add_link(link.context)
+            self._span.end()
+
+
+@contextmanager
+def _within(span: Span) -> Iterator[None]:
+    with trace.use_span(span, True, record_exception=False, set_status_on_exception=False):
+        try:
+            yield
+        except BaseException as error:
+            _mark_failed(span, error)
+            raise
+
+
+def _mark_failed(span: Span, error: BaseException) -> None:
+    span.set_attribute("error.type", type(error).__name__)
+    span.set_status(StatusCode.ERROR)
+
+
+def _traceparent(span: Span) -> str | None:
+    context = span.get_span_context()
+    if not (context.is_valid and context.trace_flags.sampled):
+        return None
+    return f"00-{context.trace_id:032x}-{context.span_id:016x}-01"
+
+
+def _span_context(traceparent: str) -> SpanContext:
+    extracted = _propagator.extract({"traceparent": traceparent}, Context())
+    return trace.get_current_span(extracted).get_span_context()
+
+
+def _links(traces: Iterable[str]) -> list[Link]:
+    return [Link(context) for context in map(_span_context, traces) if context.is_valid]
