@@ -8,8 +8,14 @@ from typing import Any
 
 from blackboard.core.agents import AgentBoard
 from blackboard.core.content import decode_content, encode_content
-from blackboard.core.errors import ContentError, ReadNotPermittedError, listing, loggable
-from blackboard.core.limits import MEBIBYTE
+from blackboard.core.errors import (
+    BlackboardError,
+    ContentError,
+    ReadNotPermittedError,
+    listing,
+    loggable,
+)
+from blackboard.core.limits import MAX_NAME_CHARACTERS, MEBIBYTE
 from blackboard.core.reader import BoardReader
 from blackboard.plans.faults import Examiner, Staged, index_by_id
 from blackboard.plans.layout import MISSION
@@ -21,6 +27,7 @@ from blackboard.plans.view import AttemptBoard
 # Within an atomic group, with room to spare for the status, or for the audit of a dropped attempt.
 MOST_BYTES = 6 * MEBIBYTE
 MOST_WRITES = 10_000
+_TOO_MUCH = f"an attempt writes at most {MOST_WRITES:,} items and {MOST_BYTES // MEBIBYTE} MiB"
 
 
 class Draft:
@@ -31,6 +38,8 @@ class Draft:
         self.node = node
         self.snapshot = reader.at(reader.sequence)
         self.writes: list[Staged] = []
+        self.is_sealed = False
+        """Its worker has ended, so what is checked is what lands."""
         self._examiner = Examiner(plan, node, ids, reader.sequence)
         self._own: dict[str, Staged] = {}
         self._unkept: dict[str, None] = {}
@@ -44,20 +53,27 @@ class Draft:
 
     def preview(self, writes: Sequence[Staged]) -> list[str]:
         """The faults that these writes would have, given what is staged so far."""
+        try:
+            size_bytes = sum(len(self._encode(*write)) for write in writes)
+        except ContentError as error:
+            return [str(error)]
+        if not self._has_room(len(writes), size_bytes):
+            return [_TOO_MUCH]
         own = ChainMap(self._own, index_by_id(writes))
         return [fault for write in writes for fault in self._examiner.faults_of(write, own)]
 
     def stage(self, path: str, content: object) -> list[str]:
-        path = loggable(str(path))[:256]
-        try:
-            # Wrapped as the audit would keep it, so that it is sure to fit there too.
-            data = encode_content({"node": self.node.id, "path": path, "content": content})
-        except ContentError as error:
-            return self._lose(f"{path}: {error}".replace("content['content']", "content"))
-        if self._bytes + len(data) > MOST_BYTES or len(self.writes) >= MOST_WRITES:
-            return self._lose(
-                f"an attempt writes at most {MOST_WRITES:,} items and {MOST_BYTES // MEBIBYTE} MiB"
+        if self.is_sealed:
+            raise BlackboardError(
+                f"the attempt of node {self.node.id!r} has ended; write before the worker returns"
             )
+        path = loggable(str(path))[: MAX_NAME_CHARACTERS + 1]
+        try:
+            data = self._encode(path, content)
+        except ContentError as error:
+            return self._lose(str(error))
+        if not self._has_room(1, len(data)):
+            return self._lose(_TOO_MUCH)
         self._bytes += len(data)
         write = Staged(path, decode_content(data)["content"])
         self.writes.append(write)
@@ -67,6 +83,20 @@ class Draft:
 
     def faults(self) -> list[str]:
         return [*self._unkept, *self._examiner.faults_of_all(self.writes)]
+
+    def is_well_formed(self) -> bool:
+        return all(map(self._examiner.is_well_formed, self.writes))
+
+    def _encode(self, path: str, content: object) -> bytes:
+        """Wrapped as the audit would keep it, so that it is sure to fit there too."""
+        try:
+            return encode_content({"node": self.node.id, "path": path, "content": content})
+        except ContentError as error:
+            message = f"{path}: {error}".replace("content['content']", "content")
+            raise ContentError(message) from None
+
+    def _has_room(self, count: int, size_bytes: int) -> bool:
+        return len(self.writes) + count <= MOST_WRITES and self._bytes + size_bytes <= MOST_BYTES
 
     def _lose(self, fault: str) -> list[str]:
         self._unkept[fault] = None
@@ -90,7 +120,8 @@ class Attempt:
         tools: Mapping[str, Any],
     ) -> None:
         node = draft.node
-        self.node = node
+        # A copy, as its lists are what the attempt is held to.
+        self.node = deepcopy(node)
         self.number = number
         self.prompt = render_prompt(draft.plan, node, faults)
         self.repair_note = repair_note(draft.plan, node, faults)

@@ -13,11 +13,10 @@ from blackboard.plans.layout import (
     READ_ONLY_PATHS,
     RESERVED_PATHS,
     STATUS,
-    WATCHER,
     as_json,
 )
 from blackboard.plans.problems import Place, PlanError, Problem
-from blackboard.plans.spec import ROOT, Criterion, Edge, Field, Node, Plan
+from blackboard.plans.spec import DEFAULT_STATE, ROOT, Criterion, Edge, Field, Gate, Node, Plan
 
 MOST_NODES = 1_000
 MOST_NODES_AT_A_GLANCE = 7
@@ -28,17 +27,10 @@ Problems: TypeAlias = Iterator[Problem]
 
 def check_plan(plan: Plan) -> list[Problem]:
     """Every error and warning. The plan can run if all of them are warnings."""
-    if not isinstance(plan, Plan):
-        raise ArgumentTypeError(f"expected a Plan, not {type(plan).__name__}; load_plan reads YAML")
     try:
-        # A struct made in Python has not had its types checked.
-        plain = msgspec.convert(as_json(plan), Plan)
-    except (msgspec.ValidationError, TypeError) as error:
-        return [Problem(str(error))]
-    if len(plain.nodes) > MOST_NODES:
-        return [Problem(f"a plan has at most {MOST_NODES:,} nodes", ("nodes",))]
-    if plain.nodes and not all(isinstance(node, Node) for node in plan.nodes):
-        return [Problem("each node must be a Node", ("nodes",))]
+        plain = frozen_copy(plan)
+    except PlanError as error:
+        return error.problems
     graph = Graph(plain)
     problems = [*_outline(plain), *_state(plain)]
     for index, node in enumerate(plain.nodes):
@@ -47,6 +39,24 @@ def check_plan(plan: Plan) -> list[Problem]:
     for index, edge in enumerate(plain.edges):
         problems += _edge(plain, graph, edge, ("edges", index))
     return [*problems, *_flow(plain, graph)]
+
+
+def frozen_copy(plan: Plan) -> Plan:
+    """The plan as the board keeps it, sharing nothing with the caller's. Checks become names."""
+    if not isinstance(plan, Plan):
+        raise ArgumentTypeError(f"expected a Plan, not {type(plan).__name__}; load_plan reads YAML")
+    try:
+        # A struct made in Python has not had its types checked.
+        plain = msgspec.convert(as_json(plan), Plan)
+    except (msgspec.ValidationError, TypeError) as error:
+        raise PlanError([Problem(str(error))]) from None
+    if len(plain.nodes) > MOST_NODES:
+        raise PlanError([Problem(f"a plan has at most {MOST_NODES:,} nodes", ("nodes",))])
+    if not all(isinstance(node, Node) for node in plan.nodes):
+        raise PlanError([Problem("each node must be a Node", ("nodes",))])
+    if not all(isinstance(e, Edge) and isinstance(e.guard, Gate | None) for e in plan.edges):
+        raise PlanError([Problem("each edge must be an Edge, and its gate a Gate", ("edges",))])
+    return plain
 
 
 def require_sound(problems: list[Problem]) -> None:
@@ -94,6 +104,8 @@ def _state(plan: Plan) -> Problems:
         for name, part in parts.items():
             at = (*place, "fields", name)
             who = f"{path}.{name}"
+            if path in DEFAULT_STATE and path not in plan.state:
+                who += f" (a default, until state replaces or removes {path})"
             yield from _unknown(
                 part.cites, claims, f"{who} cites", "claim collection", (*at, "cites")
             )
@@ -112,7 +124,7 @@ def _is_provenance(part: Field) -> bool:
 
 def _node(plan: Plan, graph: Graph, node: Node, place: Place) -> Problems:
     who = f"node {node.id!r}"
-    yield from _name(node.id, (ROOT, ORCHESTRATOR, WATCHER), (*place, "id"))
+    yield from _name(node.id, (ROOT, ORCHESTRATOR), (*place, "id"))
     if len(node.id) > LONGEST_NODE_ID or "->" in node.id:
         yield Problem(f"an id has no '->' and at most {LONGEST_NODE_ID} characters", (*place, "id"))
     writable = plan.writable_paths

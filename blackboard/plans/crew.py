@@ -4,14 +4,16 @@ import asyncio
 import inspect
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any, TypeAlias
 
 from blackboard.core.commands import Write
 from blackboard.core.errors import ArgumentTypeError, describe, listing, loggable
-from blackboard.plans.attempts import Attempt
+from blackboard.plans.attempts import MOST_WRITES, Attempt, Draft
 from blackboard.plans.faults import faults_from
-from blackboard.plans.problems import Place, Problem
+from blackboard.plans.layout import NodeStatus
+from blackboard.plans.problems import Problem
 from blackboard.plans.spec import Plan
 
 logger = logging.getLogger("blackboard")
@@ -34,6 +36,17 @@ class Crew:
                     f"{name} must be a dict by name, not {type(given).__name__}"
                 )
 
+    def assigned_to(self, plan: Plan) -> "Crew":
+        """The crew that runs this plan: each of its checks is under its node's or edge's name."""
+        declared = {node.id: node.check for node in plan.nodes}
+        declared |= {edge.name: edge.guard.check for edge in plan.edges if edge.guard}
+        checks = {
+            owner: self.checks[check] if isinstance(check, str) else check
+            for owner, check in declared.items()
+            if check is not None
+        }
+        return replace(self, checks=checks)
+
     def gaps(self, plan: Plan) -> Iterator[Problem]:
         """What the plan names and the application has not given."""
         for index, node in enumerate(plan.nodes):
@@ -45,45 +58,80 @@ class Crew:
                 if missing := set(getattr(node, what)) - given.keys():
                     message = f"node {node.id!r} needs {listing(missing)} in {what}"
                     yield Problem(message, (*place, what))
-            yield from self._missing_check(node.check, (*place, "check"))
+            if lack := self._lacking(node.check):
+                yield Problem(lack, (*place, "check"))
         for index, edge in enumerate(plan.edges):
-            yield from self._missing_check(
-                edge.guard and edge.guard.check, ("edges", index, "gate")
-            )
+            if edge.guard and (lack := self._lacking(edge.guard.check)):
+                yield Problem(lack, ("edges", index, "gate"))
 
-    async def work(self, attempt: Attempt) -> list[str]:
-        """Run the worker and stage what it returns. If it raises, that is the attempt's fault."""
-        node = attempt.node
-        limit = asyncio.timeout(node.timeout)
+    async def attempt(self, draft: Draft, board_id: str, status: NodeStatus) -> list[str]:
+        """Fill and seal the draft. Returns the worker's failure, or what the node's check found."""
+        number = status.attempts + 1
+        attempt = Attempt(draft, board_id, number, status.faults, self.sources, self.tools)
         try:
-            async with limit:
-                returned = await _called(self.workers[node.id], attempt)
-            for write in [returned] if isinstance(returned, Write) else returned or ():
-                if not isinstance(write, Write):
-                    return [f"a worker returns Write commands or None, not {type(write).__name__}"]
-                attempt.write(write.level, write.content)
-        except (Exception, asyncio.CancelledError) as error:
-            if (task := asyncio.current_task()) and task.cancelling():
-                raise
-            if limit.expired():
-                return [f"it took longer than its timeout of {node.timeout:g} s"]
-            logger.warning("the worker of node %r raised", node.id, exc_info=error)
-            return [f"the worker raised {describe(error)}"]
-        return []
+            faults = await self._work(draft, attempt)
+        finally:
+            draft.is_sealed = True
+        # A check may take the shape of what it is shown for granted.
+        if faults or not draft.is_well_formed():
+            return faults
+        return await self.check(draft.node.id, attempt, draft.node.timeout)
 
-    async def check(self, check: Check | str | None, subject: object) -> list[str]:
-        if check is None:
+    async def check(self, owner: str, subject: object, timeout: float | None = None) -> list[str]:
+        """The faults found by the check, if any, of the node or gate called `owner`."""
+        if (check := self.checks.get(owner)) is None:
             return []
-        try:
-            answer = await _called(self.checks[check] if isinstance(check, str) else check, subject)
-            return [loggable(fault) for fault in faults_from(answer)]
-        except Exception as error:
-            logger.warning("a plan's check raised", exc_info=error)
-            return [f"the application's check raised {describe(error)}"]
 
-    def _missing_check(self, check: object, place: Place) -> Iterator[Problem]:
-        if isinstance(check, str) and not callable(self.checks.get(check)):
-            yield Problem(f"checks has no {check!r}, only {listing(self.checks)}", place)
+        async def ask() -> list[str]:
+            return [loggable(fault) for fault in faults_from(await _called(check, subject))]
+
+        return await _guarded(ask, "the application's check", owner, timeout)
+
+    async def _work(self, draft: Draft, attempt: Attempt) -> list[str]:
+        node = draft.node
+
+        async def work() -> list[str]:
+            return _stage(draft, await _called(self.workers[node.id], attempt))
+
+        return await _guarded(work, "the worker", node.id, node.timeout)
+
+    def _lacking(self, name: object) -> str | None:
+        if isinstance(name, str) and not callable(self.checks.get(name)):
+            return f"checks has no {name!r}, only {listing(self.checks)}"
+        return None
+
+
+def _stage(draft: Draft, returned: Any) -> list[str]:
+    if returned is None:
+        return []
+    if isinstance(returned, str | Mapping) or not isinstance(returned, Iterable):
+        returned = [returned]
+    strays = set()
+    for command in islice(returned, MOST_WRITES + 1):
+        if isinstance(command, Write):
+            draft.stage(command.level, command.content)
+        else:
+            strays.add(type(command).__name__)
+    return [f"a worker returns Write commands or None, not {kind}" for kind in sorted(strays)]
+
+
+async def _guarded(
+    call: Callable[[], Awaitable[list[str]]], who: str, owner: str, timeout: float | None
+) -> list[str]:
+    """An error in the application's code, or its lateness, is a fault like any other."""
+    limit = asyncio.timeout(timeout)
+    try:
+        async with limit:
+            faults = await call()
+    except (Exception, asyncio.CancelledError) as error:
+        task = asyncio.current_task()
+        # Before Python 3.13, a TaskGroup whose child fails leaves `cancelling` raised too.
+        if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
+            raise
+        if not limit.expired():
+            logger.warning("%s of %r raised", who, owner, exc_info=error)
+        faults = [f"{who} raised {describe(error)}"]
+    return [f"{who} took longer than its timeout of {timeout:g} s"] if limit.expired() else faults
 
 
 async def _called(function: Callable[[Any], Any], argument: object) -> Any:

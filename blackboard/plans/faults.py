@@ -1,9 +1,11 @@
 """What is wrong with the writes of one attempt."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from hashlib import blake2b
 from typing import Any, NamedTuple
 
+import msgspec
 from jsonschema import Draft202012Validator
 
 from blackboard.core.errors import listing
@@ -11,6 +13,7 @@ from blackboard.plans.spec import Criterion, Field, Node, Plan
 from blackboard.plans.state import IdIndex, fields_of, item_schema
 
 LONGEST_FAULT_CHARACTERS = 400
+MOST_SHAPES_REMEMBERED = 20_000
 
 
 class Staged(NamedTuple):
@@ -38,6 +41,7 @@ class Examiner:
         self._validators = {
             path: Draft202012Validator(item_schema(plan, node, path)) for path in node.writes
         }
+        self._well_formed: set[bytes] = set()
         self._needs_provenance = {
             path
             for path in node.writes
@@ -55,14 +59,28 @@ class Examiner:
             faults += self._circular(own)
         return faults + [_short(fault) for fault in self._unmet(writes)]
 
+    def is_well_formed(self, write: Staged) -> bool:
+        return write.path not in self._validators or not self._schema_faults(write)
+
+    def _schema_faults(self, write: Staged) -> list[str]:
+        """Validating is the slow part, and one write is judged several times."""
+        digest = blake2b(msgspec.json.encode(write), digest_size=16).digest()
+        if digest in self._well_formed:
+            return []
+        faults = []
+        for error in self._validators[write.path].iter_errors(write.content):
+            field = ".".join(map(str, error.absolute_path))
+            problem = "is empty" if error.validator == "pattern" else _tail(error.message)
+            faults.append(f"breaks the schema: {field + ' ' if field else ''}{problem}")
+        if not faults and len(self._well_formed) < MOST_SHAPES_REMEMBERED:
+            self._well_formed.add(digest)
+        return faults
+
     def _faults(self, write: Staged, own: Mapping[str, Staged]) -> Iterator[str]:
         if write.path not in self._validators:
             yield f"you may not write there, only to {listing(self._node.writes)}"
             return
-        for error in self._validators[write.path].iter_errors(write.content):
-            field = ".".join(map(str, error.absolute_path))
-            problem = "is empty" if error.validator == "pattern" else _tail(error.message)
-            yield f"breaks the schema: {field + ' ' if field else ''}{problem}"
+        yield from self._schema_faults(write)
         if not isinstance(write.content, dict):
             return
         if write.id is not None and (
@@ -116,7 +134,7 @@ class Examiner:
             if claims.pop(key := grounded.pop(), None) is not None:
                 grounded += citers[key]
         return [
-            f"{write}: its citations go in a circle, and reach no source"
+            _short(f"{write}: its citations go in a circle, and reach no source")
             for write in claims.values()
         ]
 
@@ -163,7 +181,9 @@ def faults_from(answer: object) -> list[str]:
         return ["the application's check failed"]
     if isinstance(answer, str):
         return [answer] if answer else []
-    return [str(fault) for fault in answer]  # type: ignore[attr-defined]
+    if not isinstance(answer, Iterable):
+        return [f"a check returns its faults as texts, or None, not {type(answer).__name__}"]
+    return [str(fault) for fault in answer]
 
 
 def _tail(message: str) -> str:

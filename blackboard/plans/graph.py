@@ -1,6 +1,7 @@
 """A plan's nodes and edges as a graph."""
 
 from collections import defaultdict
+from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 
 from blackboard.plans.spec import ROOT, Edge, Plan
@@ -29,7 +30,7 @@ class Graph:
 
     def order(self) -> list[str]:
         """Parents before their children."""
-        return list(self._sorter().static_order())
+        return list(self._order)
 
     def cycle(self) -> list[str] | None:
         try:
@@ -46,6 +47,10 @@ class Graph:
             found |= fresh
             unvisited += fresh
         return found
+
+    @cached_property
+    def _order(self) -> list[str]:
+        return list(self._sorter().static_order())
 
     def _sorter(self) -> "TopologicalSorter[str]":
         return TopologicalSorter({node: self.parents(node) for node in self.nodes})

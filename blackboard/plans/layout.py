@@ -9,11 +9,9 @@ from blackboard.core.errors import ArgumentError, UndeclaredRegionError
 from blackboard.core.reader import BoardReader
 from blackboard.core.regions import Keys, Level, Premise, Region
 from blackboard.core.rules import Accept, AdmissionRule, ProposedKeyWrite, ProposedWrite, Reject
-from blackboard.plans.spec import Plan
+from blackboard.plans.spec import Plan, Policy
 
 ORCHESTRATOR = "orchestrator"
-# No agent is woken by its own writes, and orchestrators share a name, so they listen as this one.
-WATCHER = "orchestrator.watch"
 
 PLAN = "plan"
 MISSION = "mission"
@@ -67,10 +65,18 @@ def premises_of(plan: Plan) -> dict[str, Any]:
 
 
 def regions_of(plan: Plan) -> list[Region]:
+    """A schema outlasts the run, so it also stops a stranger who opens the next one."""
+    texts = [path for path, collection in plan.collections.items() if not collection.fields]
     return [
-        *map(Premise, (PLAN, MISSION, POLICIES)),
-        *map(Level, (*plan.writable_paths, AUDIT)),
-        *map(Keys, (STATUS, GATES)),
+        Premise(PLAN, schema=dict[str, Any]),
+        Premise(MISSION, schema=str),
+        Premise(POLICIES, schema=list[Policy]),
+        *(
+            Level(path, schema=str if path in texts else dict[str, Any])
+            for path in (*plan.writable_paths, AUDIT)
+        ),
+        Keys(STATUS, schema=NodeStatus),
+        Keys(GATES, schema=GateDecision),
     ]
 
 

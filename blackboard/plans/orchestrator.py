@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from datetime import timedelta
 
 from msgspec.structs import replace
 
@@ -11,7 +10,7 @@ from blackboard.control.model import Model
 from blackboard.core.commands import Command, Delete, Put, SetPremise, Write
 from blackboard.core.errors import BlackboardError, RunClosedError, listing, loggable
 from blackboard.plans import layout
-from blackboard.plans.attempts import Attempt, Draft
+from blackboard.plans.attempts import Draft
 from blackboard.plans.crew import Crew
 from blackboard.plans.graph import Graph
 from blackboard.plans.layout import AUDIT, GATES, ORCHESTRATOR, STATUS, GateDecision, NodeStatus
@@ -19,9 +18,10 @@ from blackboard.plans.progress import Progress
 from blackboard.plans.spec import Edge, Plan
 from blackboard.plans.state import IdIndex, read_path
 from blackboard.plans.tenure import SupersededError, Tenure
-from blackboard.tasks import Chores, complete
+from blackboard.tasks import Chores, complete, stop
 
 MOST_FAULTS_KEPT = 50
+LONGEST_KEPT_FAULT_CHARACTERS = 1_000
 RELEASE_SECONDS = 3.0
 
 
@@ -32,226 +32,206 @@ class Orchestrator:
         self,
         plan: Plan,
         model: Model,
+        tenure: Tenure,
         crew: Crew,
         max_parallel: int,
-        lease: timedelta,
         on_status: Callable[[str, NodeStatus], object] | None,
     ) -> None:
         self._plan = plan
         self._graph = Graph(plan)
         self._model = model
         self._reader = model.reader
+        self._tenure = tenure
         self._crew = crew
         self._max_parallel = max_parallel
         self._on_status = on_status
-        self._tenure = Tenure(model, lease)
-        self._watcher = model.control.as_agent(layout.WATCHER)
         self._ids = IdIndex(plan, model.reader)
         self._chores = Chores("blackboard plan")
-        self._running: dict[asyncio.Task[list[str]], tuple[Draft, int]] = {}
+        self._statuses: dict[str, NodeStatus] = {}
         self._reported: dict[str, NodeStatus] = {}
+        self._attempts: dict[asyncio.Task[list[str]], Draft] = {}
+        self._gate_checks: dict[asyncio.Task[list[str]], str] = {}
 
     async def run(self, gate_timeout: float | None) -> None:
         """Return when the plan is complete, stuck, or has waited long enough at its gates."""
         self._chores.start(self._tenure.keep())
         try:
             with suppress(RunClosedError):
-                await self._take_over(retry=True)
-                while True:
-                    try:
-                        if not await self._step(gate_timeout):
-                            return
-                    except SupersededError:
-                        await self._abandon_attempts()
-                        await self._take_over(retry=False)
+                await self._lead(gate_timeout)
         finally:
             await complete(self._leave())
-            self._report()
+        self._report(layout.statuses(self._reader, self._plan))
 
-    async def _step(self, gate_timeout: float | None) -> bool:
-        seen = self._reader.sequence
-        await self._set(self._progress().settle)
-        gates = self._progress().undecided_gates()
-        if checked := [edge for edge in gates if edge.guard and not edge.guard.approval]:
-            await self._judge_gate(checked[0])
-            return True
-        await self._start_nodes()
-        if self._running:
-            await self._wait_for_attempts(seen)
-            return True
-        if any(change.region == GATES for change in self._reader.read_board(seen + 1)):
-            return True
-        if gates:
-            return await self._wait_at_gates(gate_timeout)
-        await self._end()
-        return False
+    async def _lead(self, gate_timeout: float | None) -> None:
+        retry = True
+        while True:
+            try:
+                await self._take_over(retry)
+                gates = await self._work()
+                if not gates:
+                    return await self._end()
+                if not await self._wait_at_gates(gates, gate_timeout):
+                    return None
+            except SupersededError:
+                abandoned = [*self._attempts, *self._gate_checks]
+                self._attempts, self._gate_checks = {}, {}
+                await asyncio.gather(*map(stop, abandoned))
+            retry = False
 
     async def _take_over(self, retry: bool) -> None:
         """Whatever was running has lost its orchestrator. With `retry`, failures are forgiven."""
-        await self._tenure.release()
         await self._tenure.acquire()
-        await self._tenure.commit(ORCHESTRATOR, lambda: self._revisions() if retry else [])
+        self._statuses = layout.statuses(self._reader, self._plan)
+        changes = {}
+        for node, status in self._statuses.items():
+            after = replace(status, state="pending") if status.state == "running" else status
+            forgiven = retry and status.state == "failed"
+            if forgiven:
+                after = replace(after, state="pending", reason="")
+            if forgiven or not status.attempts:
+                after = replace(after, attempts_left=self._graph.nodes[node].attempts)
+            if after != status:
+                changes[node] = after
+        await self._commit(changes, self._revisions(retry))
+        self._report(self._statuses)
 
-        def restarted() -> dict[str, NodeStatus]:
-            changes = {}
-            for node, status in self._progress().statuses.items():
-                budget = self._graph.nodes[node].attempts
-                if status.state == "running":
-                    changes[node] = replace(status, state="pending")
-                elif status == NodeStatus() or (retry and status.state == "failed"):
-                    changes[node] = replace(
-                        status, state="pending", attempts_left=budget, reason=""
-                    )
-            return changes
-
-        await self._set(restarted)
-
-    def _revisions(self) -> list[Command]:
-        """Record an edited plan, and have the checks that refused a gate asked again."""
+    def _revisions(self, retry: bool) -> list[Command]:
+        """Record an edited plan, and forget the decisions that must be made again."""
         commands: list[Command] = []
         for name, value in layout.premises_of(self._plan).items():
             if (stored := self._reader.read_premise(name)).value != value:
                 commands.append(SetPremise(name, value, stored.version))
         for edge in self._graph.edges:
-            decision = layout.decision_at(self._reader, edge.name)
-            if decision and not decision.approved and decision.by == ORCHESTRATOR:
-                commands.append(Delete(GATES, edge.name))
+            if edge.guard and (decision := layout.decision_at(self._reader, edge.name)):
+                by_check = decision.by == ORCHESTRATOR
+                of_other_kind = by_check == edge.guard.approval
+                if of_other_kind or (retry and by_check and not decision.approved):
+                    commands.append(Delete(GATES, edge.name))
         return commands
 
-    async def _start_nodes(self) -> None:
-        starting: dict[str, NodeStatus] = {}
-
-        def due() -> dict[str, NodeStatus]:
+    async def _work(self) -> list[Edge]:
+        """Do all that needs no person, and return the gates that wait for one."""
+        while True:
+            await self._tenure.confirm()
             progress = self._progress()
+            changes = progress.settle()
             ready = [node for node in self._graph.nodes if progress.can_start(node)]
-            starting.clear()
-            for node in ready[: self._max_parallel - len(self._running)]:
-                starting[node] = replace(progress.statuses[node], state="running")
-            return starting
+            starting = ready[: self._max_parallel - len(self._attempts)]
+            for node in starting:
+                changes[node] = replace(progress.statuses[node], state="running")
+            if changes:
+                await self._commit(changes)
+                for node in starting:
+                    self._start_attempt(node)
+                continue
+            gates = progress.undecided_gates()
+            self._start_gate_checks(gates)
+            if not (self._attempts or self._gate_checks):
+                return gates
+            await self._wait_for_work()
 
-        await self._set(due)
-        crew = self._crew
-        for node, status in starting.items():
-            draft = Draft(self._plan, self._graph.nodes[node], self._reader, self._ids)
-            number = status.attempts + 1
-            attempt = Attempt(
-                draft, self._model.board_id, number, status.faults, crew.sources, crew.tools
-            )
-            self._running[self._chores.start(self._attempt(attempt, draft))] = (
-                draft,
-                self._version(node),
-            )
+    def _start_attempt(self, node: str) -> None:
+        draft = Draft(self._plan, self._graph.nodes[node], self._reader, self._ids)
+        work = self._crew.attempt(draft, self._model.board_id, self._statuses[node])
+        self._attempts[self._chores.start(work)] = draft
 
-    async def _attempt(self, attempt: Attempt, draft: Draft) -> list[str]:
-        """The faults that the application found: its worker's error, or its check's."""
-        if raised := await self._crew.work(attempt):
-            return raised
-        # A check may take the shape of what it is shown for granted.
-        if any("breaks the schema" in fault for fault in draft.faults()):
-            return []
-        return await self._crew.check(attempt.node.check, attempt)
+    def _start_gate_checks(self, gates: Sequence[Edge]) -> None:
+        under_way = set(self._gate_checks.values())
+        for edge in gates:
+            if edge.guard and not edge.guard.approval and edge.name not in under_way:
+                payload = {path: read_path(self._plan, self._reader, path) for path in edge.payload}
+                check = self._crew.check(edge.name, payload)
+                self._gate_checks[self._chores.start(check)] = edge.name
 
-    async def _wait_for_attempts(self, seen: int) -> None:
-        news = self._chores.start(self._watcher.next_notification(seen))
-        await asyncio.wait([news, *self._running], return_when=asyncio.FIRST_COMPLETED)
-        if not news.cancel() and news.result() is None:
-            raise RunClosedError
-        for task in [task for task in self._running if task.done()]:
-            await self._conclude(*self._running.pop(task), task.result())
+    async def _wait_for_work(self) -> None:
+        news = self._chores.start(self._tenure.news(self._reader.sequence))
+        jobs = [*self._attempts, *self._gate_checks]
+        await asyncio.wait([news, *jobs], return_when=asyncio.FIRST_COMPLETED)
+        await stop(news)
+        if not news.cancelled():
+            news.result()
+        for job in filter(asyncio.Task.done, jobs):
+            faults = ["the application cancelled its task"] if job.cancelled() else job.result()
+            if job in self._attempts:
+                await self._conclude(self._attempts.pop(job), faults)
+            else:
+                decision = GateDecision(not faults, ORCHESTRATOR, loggable("; ".join(faults)))
+                await self._commit({}, [Put(GATES, self._gate_checks.pop(job), decision)])
 
-    async def _conclude(self, draft: Draft, version: int, found: list[str]) -> None:
+    async def _conclude(self, draft: Draft, found: list[str]) -> None:
         node = draft.node.id
-        status = self._progress().statuses[node]
-        tried = replace(
-            status, attempts=status.attempts + 1, attempts_left=status.attempts_left - 1
-        )
-        writes = list(draft.writes)
+        faults = _few([*found, *draft.faults()])
+        before = self._statuses[node]
+        after = NodeStatus("done", before.attempts + 1, before.attempts_left - 1, "", faults)
+        if not faults:
+            await self._commit({node: after}, [Write(*write) for write in draft.writes], node)
+            return
+        if after.attempts_left > 0:
+            after = replace(after, state="pending")
+        else:
+            after = replace(after, state="failed", reason="it has no attempts left")
+        audit = [
+            Write(AUDIT, {"node": node, "attempt": after.attempts, "faults": faults}),
+            *(Write(AUDIT, {"node": node, **write._asdict()}) for write in draft.writes),
+        ]
+        await self._commit({node: after}, audit)
 
-        def landing() -> list[Command]:
-            if found or draft.faults():
-                return []
-            done = replace(tried, state="done", faults=[])
-            return [*(Write(*write) for write in writes), Put(STATUS, node, done, version)]
-
-        def dropping() -> list[Command]:
-            faults = _few([*found, *draft.faults()])
-            failed = tried.attempts_left <= 0
-            after = replace(tried, state="failed" if failed else "pending", faults=faults)
-            if failed:
-                after = replace(after, reason="it has no attempts left")
-            return [
-                Write(AUDIT, {"node": node, "attempt": tried.attempts, "faults": faults}),
-                *(Write(AUDIT, {"node": node, **write._asdict()}) for write in writes),
-                Put(STATUS, node, after, version),
-            ]
-
-        if not await self._tenure.commit(node, landing):
-            await self._tenure.commit(ORCHESTRATOR, dropping)
-        self._report()
-
-    async def _judge_gate(self, edge: Edge) -> None:
-        payload = {path: read_path(self._plan, self._reader, path) for path in edge.payload}
-        faults = await self._crew.check(edge.guard.check if edge.guard else None, payload)
-        decision = GateDecision(not faults, ORCHESTRATOR, loggable("; ".join(faults)))
-        await self._tenure.commit(ORCHESTRATOR, lambda: [Put(GATES, edge.name, decision)])
-
-    async def _wait_at_gates(self, timeout: float | None) -> bool:
+    async def _wait_at_gates(self, gates: list[Edge], timeout: float | None) -> bool:
         """A person may take days, so the claim is given up rather than renewed all that time."""
-        waiting_for = self._progress().undecided_gates()
         await self._tenure.release()
-        try:
+        with suppress(TimeoutError):
             async with asyncio.timeout(timeout):
-                while self._progress().undecided_gates() == waiting_for:
-                    if await self._watcher.next_notification(self._reader.sequence) is None:
-                        return False
-        except TimeoutError:
-            return False
-        await self._take_over(retry=False)
-        return True
+                while self._model.control.outcome() is None:
+                    self._statuses = layout.statuses(self._reader, self._plan)
+                    if self._progress().undecided_gates() != gates:
+                        return True
+                    await self._tenure.news(self._reader.sequence)
+        return False
 
     async def _end(self) -> None:
-        progress = self._progress()
-        await self._tenure.release()
-        if not progress.is_complete():
-            stuck = [node for node, status in progress.statuses.items() if status.state != "done"]
+        """The claim is kept, or a run that waits for it would start on a plan about to stop."""
+        if not self._progress().is_complete():
+            stuck = [node for node, status in self._statuses.items() if status.state != "done"]
             why = f"{listing(stuck)} did not finish" if stuck else "a delivery was refused"
             await self._model.control.abort(f"the plan is stuck: {why}")
-
-    async def _set(self, changes: Callable[[], Mapping[str, NodeStatus]]) -> None:
-        def commands() -> list[Command]:
-            return [Put(STATUS, node, status) for node, status in changes().items()]
-
-        await self._tenure.commit(ORCHESTRATOR, commands)
-        self._report()
-
-    async def _abandon_attempts(self) -> None:
-        running, self._running = self._running, {}
-        for task in running:
-            task.cancel()
-        await asyncio.gather(*running, return_exceptions=True)
 
     async def _leave(self) -> None:
         await self._chores.stop()
         with suppress(BlackboardError, TimeoutError):
             async with asyncio.timeout(RELEASE_SECONDS):
-                await self._tenure.release()
+                # A commit whose wait was cancelled may have landed.
+                await self._model.control.catch_up()
+                interrupted = [
+                    Put(STATUS, node, {**entry.value, "state": "pending"}, entry.version)
+                    for node in self._graph.nodes
+                    if (entry := self._reader.keys(STATUS).entry(node))
+                    and entry.value["state"] == "running"
+                ]
+                await self._tenure.release(interrupted)
+
+    async def _commit(
+        self,
+        changes: Mapping[str, NodeStatus],
+        commands: Sequence[Command] = (),
+        writer: str = ORCHESTRATOR,
+    ) -> None:
+        puts = [Put(STATUS, node, status) for node, status in changes.items()]
+        if puts or commands:
+            await self._tenure.commit(writer, [*commands, *puts])
+            self._statuses.update(changes)
+            self._report(changes)
 
     def _progress(self) -> Progress:
-        return Progress(self._graph, self._reader, layout.statuses(self._reader, self._plan))
+        return Progress(self._graph, self._reader, self._statuses)
 
-    def _version(self, node: str) -> int:
-        entry = self._reader.keys(STATUS).entry(node)
-        return entry.version if entry else 0
-
-    def _report(self) -> None:
-        if self._on_status is not None:
-            for node, status in self._progress().statuses.items():
-                if self._reported.get(node) != status:
-                    self._reported[node] = status
-                    self._on_status(node, status)
+    def _report(self, statuses: Mapping[str, NodeStatus]) -> None:
+        for node, status in statuses.items():
+            if self._on_status is not None and self._reported.get(node) != status:
+                self._reported[node] = status
+                self._on_status(node, replace(status, faults=list(status.faults)))
 
 
 def _few(faults: Sequence[str]) -> list[str]:
-    kept = [loggable(fault) for fault in faults[:MOST_FAULTS_KEPT]]
+    kept = [loggable(fault[:LONGEST_KEPT_FAULT_CHARACTERS]) for fault in faults[:MOST_FAULTS_KEPT]]
     more = len(faults) - len(kept)
     return [*kept, f"and {more} more"] if more else kept

@@ -22,10 +22,10 @@ class Progress:
         return edge.parent == ROOT or self.statuses[edge.parent].state == "done"
 
     def is_passed(self, edge: Edge) -> bool:
-        if not self.is_reached(edge):
-            return False
+        if edge.guard is None:
+            return self.is_reached(edge)
         decision = decision_at(self._reader, edge.name)
-        return edge.guard is None or (decision is not None and decision.approved)
+        return self.is_reached(edge) and decision is not None and decision.approved
 
     def can_start(self, node: str) -> bool:
         return self.statuses[node].state == "pending" and self.is_open(node)

@@ -80,11 +80,16 @@ def read_plan(reader: BoardReader) -> PlanResult:
     plan = layout.stored_plan(reader)
     graph = Graph(plan)
     progress = Progress(graph, reader, layout.statuses(reader, plan))
-    held = {edge.parent for edge in graph.into[ROOT] if not progress.is_passed(edge)}
+    held = {
+        path
+        for edge in graph.into[ROOT]
+        if not progress.is_passed(edge)
+        for path in (edge.payload if progress.is_reached(edge) else graph.nodes[edge.parent].writes)
+    }
     artifacts = {}
     for name in plan.success:
         for last in reader.read_level(name)[-1:]:
-            if not any(name in graph.nodes[node].writes for node in held):
+            if name not in held:
                 content, cites = last.content["content"], last.content["cites"]
                 artifacts[name] = Artifact(content, cites, last.writer, last.sequence)
     claims = _claims(plan, reader)

@@ -7,7 +7,6 @@ from typing import Any
 
 from blackboard.control.model import Model
 from blackboard.control.opening import attach_model, create_model
-from blackboard.core.agents import Agent
 from blackboard.core.arguments import (
     Duration,
     check_duration,
@@ -19,10 +18,10 @@ from blackboard.core.arguments import (
 from blackboard.core.commands import Put
 from blackboard.core.errors import ArgumentError, UnknownBoardError, listing, loggable
 from blackboard.core.reader import BoardReader
-from blackboard.core.results import explain_refusal
+from blackboard.core.results import Rejected, RejectionCause, explain_refusal
 from blackboard.history.replay import replay
 from blackboard.plans import layout
-from blackboard.plans.checking import check_plan, require_sound
+from blackboard.plans.checking import check_plan, frozen_copy, require_sound
 from blackboard.plans.crew import Check, Crew, Worker
 from blackboard.plans.graph import Graph
 from blackboard.plans.layout import GATES, STATUS, GateDecision, NodeStatus
@@ -30,8 +29,11 @@ from blackboard.plans.orchestrator import Orchestrator
 from blackboard.plans.problems import PlanError, Problem
 from blackboard.plans.progress import Progress
 from blackboard.plans.results import PlanResult, read_plan
-from blackboard.plans.spec import ROOT, Edge, Plan
+from blackboard.plans.spec import Edge, Plan
+from blackboard.plans.tenure import Tenure
 from blackboard.stores.base import Store, opened
+
+MOST_TRIES_TO_DECIDE = 3
 
 
 async def run_plan(
@@ -53,10 +55,11 @@ async def run_plan(
     When only approvals are missing it waits for them, up to `gate_timeout`. After a crash it
     first waits out the `lease` of the process that died.
     """
-    problems = check_plan(plan)
-    require_sound(problems)
+    given, plan = plan, frozen_copy(plan)
     crew = Crew(workers, sources or {}, tools or {}, checks or {})
-    require_sound(list(crew.gaps(plan)))
+    problems = [*check_plan(plan), *crew.gaps(given)]
+    require_sound(problems)
+    crew = crew.assigned_to(given)
     for problem in problems:
         warnings.warn(str(problem), stacklevel=2)
     check_integer(max_parallel, "max_parallel", minimum=1)
@@ -76,11 +79,13 @@ async def run_plan(
             )
         else:
             _require_same_state(plan, layout.stored_plan(reader))
-            if _progress(plan, reader).is_complete():
+            if _is_complete(plan, reader):
                 return read_plan(reader)
             opening = _attach(plan, store, board_id)
         async with opening as model:
-            await Orchestrator(plan, model, crew, max_parallel, term, on_status).run(patience)
+            _require_same_state(plan, layout.stored_plan(model.reader))
+            tenure = Tenure(store, model, term)
+            await Orchestrator(plan, model, tenure, crew, max_parallel, on_status).run(patience)
             return read_plan(model.reader)
 
 
@@ -111,9 +116,13 @@ async def _decide(store: Store, board_id: str, gate: str | None, decision: GateD
         edge = _choose(plan, reader, gate)
         entry = reader.keys(GATES).entry(edge.name)
         recorded = GateDecision(decision.approved, by, loggable(decision.reason))
-        async with _attach(plan, store, board_id) as model:
-            put = Put(GATES, edge.name, recorded, entry.version if entry else 0)
-            result = await model.control.commit([put], writer=by)
+        put = Put(GATES, edge.name, recorded, entry.version if entry else 0)
+        # A run that a refusal has left stuck may end just now; attaching again opens the next.
+        for _ in range(MOST_TRIES_TO_DECIDE):
+            async with _attach(plan, store, board_id) as model:
+                result = await model.control.commit([put], writer=by)
+            if not (isinstance(result, Rejected) and result.cause is RejectionCause.RUN_CLOSED):
+                break
     if not isinstance(result, list):
         raise ArgumentError(f"gate {edge.name} changed meanwhile ({explain_refusal(result)})")
     return edge.name
@@ -141,19 +150,21 @@ def _progress(plan: Plan, reader: BoardReader) -> Progress:
     return Progress(Graph(plan), reader, layout.statuses(reader, plan))
 
 
+def _is_complete(plan: Plan, reader: BoardReader) -> bool:
+    """An edited plan is not complete until the one on the board is, too."""
+    return all(_progress(each, reader).is_complete() for each in (plan, layout.stored_plan(reader)))
+
+
 def _rules(plan: Plan) -> dict[str, Any]:
-    graph = Graph(plan)
-    last_first = graph.order()[::-1]
+    last_first = Graph(plan).order()[::-1]
 
     def is_complete(reader: BoardReader) -> bool:
         keys = reader.keys(STATUS)
-        if any(keys.get(node, {}).get("state") != "done" for node in last_first):
-            return False
-        return _progress(plan, reader).is_open(ROOT)
+        all_done = all(keys.get(node, {}).get("state") == "done" for node in last_first)
+        return all_done and _is_complete(plan, reader)
 
     return {
         "regions": layout.regions_of(plan),
-        "agents": [Agent(layout.WATCHER, subscribes_to=[STATUS, GATES], writes_to=[])],
         "admission_rule": layout.admission_rule(plan),
         "goal": is_complete,
     }

@@ -141,6 +141,8 @@ class AttemptBoard:
         return None
 
     def _writes(self, commands: Iterable[Command]) -> list[Staged] | Rejected:
+        if self._draft.is_sealed:
+            return Rejected(RejectionCause.STALE, "this attempt has ended")
         allowed = self._draft.node.writes
         steps = prepare_group(commands, self.agent, None, None).steps
         for step in steps:
