@@ -1,36 +1,116 @@
-"""python -m benchmarks"""
+"""Writes, turns and opening a board, side by side with the peers and with a bare loop."""
 
 import argparse
+import json
+import os
+import platform
+import sqlite3
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import asdict
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 from benchmarks import bare, ours
-from benchmarks.harness import BARE, OURS, compare
+from benchmarks.chart import svg_chart
+from benchmarks.harness import BARE, OURS, Contender, Figure, compare
+from benchmarks.peers.environment import Peers, running_peers
+from benchmarks.servers import throwaway_servers
+from blackboard import BlackboardError, InMemoryStore, PostgresStore, SqliteStore, open_store
+
+ONE_WRITER, MANY_WRITERS, TURNS, OPENING = "One writer", "64 writers", "Turns", "Opening"
+ONLY_ON_SQLITE = {ONE_WRITER: "eventsourcing", OPENING: "eventsourcing", TURNS: "langgraph"}
+HEADINGS = "Store | Workload | Contender | A second | Spread | p50, ms | p99, ms | Ours is"
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="shorter and fewer runs")
+    parser.add_argument("--store", metavar="URL", help="measure this database, and only this")
+    parser.add_argument("--no-peers", action="store_true", help="install and run no other library")
+    parser.add_argument("--json", metavar="FILE", type=Path, help="write the figures as JSON")
+    parser.add_argument("--chart", metavar="FILE", type=Path, help="write a chart as SVG")
+    return parser.parse_args()
+
+
+def choose_stores(url: str | None, stack: ExitStack) -> dict[str, str | Path]:
+    """Each store's URL; for SQLite, the folder in which to make scratch files."""
+    if url is None:
+        servers = stack.enter_context(throwaway_servers("PostgreSQL"))
+        return {"Memory": "memory:", "SQLite": Path.cwd(), **servers}
+    store = open_store(url)
+    if isinstance(store, SqliteStore):
+        return {"SQLite": store.path.parent}
+    if isinstance(store, InMemoryStore):
+        return {"Memory": "memory:"}
+    return {"PostgreSQL" if isinstance(store, PostgresStore) else "MongoDB": url}
+
+
+def measure(store: str, place: str | Path, peers: Peers | None, quick: bool) -> Iterator[Figure]:
+    seconds, rounds, events = (0.15, 3, 3_000) if quick else (1.0, 5, 20_000)
+    workloads: dict[str, tuple[str, dict[str, Any]]] = {
+        MANY_WRITERS: ("writes", {"seconds": seconds, "writers": 64}),
+        ONE_WRITER: ("writes", {"seconds": seconds, "writers": 1}),
+        TURNS: ("turns", {"seconds": seconds}),
+        OPENING: ("opening", {"count": events}),
+    }
+    if store == "Memory":
+        del workloads[OPENING]
+    for workload, (function, options) in workloads.items():
+        contenders: dict[str, Contender] = {OURS: partial(getattr(ours, function), **options)}
+        if peers is not None and store != "MongoDB":
+            rivals = ["blackboardx", ONLY_ON_SQLITE.get(workload) if store == "SQLite" else None]
+            for peer in filter(None, rivals):
+                contenders[peer] = partial(peers.run, peer, function, **options)
+        contenders[BARE] = partial(getattr(bare, function), **options)
+        figures = compare(workload, store, place, contenders, rounds)
+        for figure in figures:
+            print(row(figure, figures[0]), flush=True)
+        yield from figures
+
+
+def row(figure: Figure, mine: Figure) -> str:
+    ratio = mine.rate / figure.rate
+    cells = [
+        *((figure.store, figure.workload) if figure is mine else ("", "")),
+        figure.contender,
+        f"{figure.rate:,.0f}",
+        f"{figure.slowest:,.0f} to {figure.fastest:,.0f}",
+        *("" if time is None else f"{time * 1e3:.2f}" for time in (figure.p50, figure.p99)),
+        "" if figure is mine else f"{ratio:.0%}" if figure.contender == BARE else f"{ratio:.1f}x",
+    ]
+    return f"| {' | '.join(cells)} |"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="shorter and fewer runs")
-    quick = parser.parse_args().quick
-    seconds, rounds, events = (0.2, 3, 10_000) if quick else (1.0, 5, 100_000)
-    workloads = {
-        "Writes, one writer": ("writes", {"seconds": seconds, "writers": 1}),
-        "Writes, 64 writers": ("writes", {"seconds": seconds, "writers": 64}),
-        "Turns": ("turns", {"seconds": seconds}),
-        "Opening": ("opening", {"count": events}),
-    }
-    for store, url in ("memory", "memory:"), ("SQLite", None):
-        for workload, (function, options) in workloads.items():
-            contenders = {
-                OURS: partial(getattr(ours, function), **options),
-                BARE: partial(getattr(bare, function), **options),
-            }
-            mine, ceiling = compare(workload, store, url, contenders, rounds)
-            print(
-                f"{store:8}{workload:20}{mine.rate:>10,.0f}/s "
-                f"({mine.slowest:,.0f} to {mine.fastest:,.0f}), "
-                f"{mine.rate / ceiling.rate:.0%} of a bare loop's {ceiling.rate:,.0f}/s"
-            )
+    arguments = parse_arguments()
+    with ExitStack() as stack:
+        stores = choose_stores(arguments.store, stack)
+        peers = None if arguments.no_peers else stack.enter_context(running_peers())
+        setting = {
+            "cores": os.cpu_count(),
+            "python": platform.python_version(),
+            "sqlite": sqlite3.sqlite_version,
+            **(peers.versions if peers else {}),
+        }
+        print(", ".join(f"{name} {value}" for name, value in setting.items()), end="\n\n")
+        print(f"| {HEADINGS} |\n|---|---|---|--:|--:|--:|--:|--:|")
+        figures = [
+            figure
+            for store, place in stores.items()
+            for figure in measure(store, place, peers, arguments.quick)
+        ]
+    if arguments.json:
+        report = {"setting": setting, "figures": [asdict(figure) for figure in figures]}
+        arguments.json.write_text(json.dumps(report, indent=2) + "\n")
+    if arguments.chart:
+        arguments.chart.write_text(svg_chart(figures))
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except (BlackboardError, OSError) as error:
+        sys.exit(f"benchmarks: {error}")

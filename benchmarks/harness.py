@@ -5,6 +5,7 @@ import gc
 import statistics
 import tempfile
 from collections.abc import Callable, Coroutine, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,22 +33,24 @@ class Figure:
 
 
 def compare(
-    workload: str, store: str, url: str | None, contenders: Mapping[str, Contender], rounds: int
+    workload: str, store: str, place: str | Path, contenders: Mapping[str, Contender], rounds: int
 ) -> list[Figure]:
-    """Interleave the runs, so that a busy spell falls on all alike. No `url`: a SQLite file."""
+    """Interleave the runs, so that a busy spell falls on all alike. A Path: SQLite files there."""
     samples: dict[str, list[Sample]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, contender in contenders.items():
             gc.collect()
-            with scratch_folder() as folder:
-                place = url or str(Path(folder, "benchmark.sqlite3"))
-                samples[name].append(asyncio.run(contender(place)))
+            with ExitStack() as stack:
+                url = str(place)
+                if isinstance(place, Path):
+                    url = str(Path(stack.enter_context(scratch_folder(place)), "benchmark.sqlite3"))
+                samples[name].append(asyncio.run(contender(url)))
     return [_reduce(workload, store, name, runs) for name, runs in samples.items()]
 
 
-def scratch_folder() -> "tempfile.TemporaryDirectory[str]":
+def scratch_folder(parent: Path | None = None) -> "tempfile.TemporaryDirectory[str]":
     # The usual temporary folder is often in memory, where a sync costs nothing.
-    return tempfile.TemporaryDirectory(prefix=".benchmark-", dir=Path.cwd())
+    return tempfile.TemporaryDirectory(prefix=".benchmark-", dir=parent or Path.cwd())
 
 
 def _reduce(workload: str, store: str, contender: str, runs: list[Sample]) -> Figure:

@@ -3,8 +3,10 @@
 import asyncio
 import json
 import statistics
+import threading
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -66,6 +68,28 @@ async def time_writers(
 
     await asyncio.gather(*(writer() for _ in range(writers)))
     return sample(len(latencies), time.perf_counter() - started, latencies), len(latencies)
+
+
+def time_threads(
+    write: Callable[[dict[str, Any]], object], writers: int, seconds: float
+) -> tuple[Sample, int]:
+    """As `time_writers`, for a synchronous library."""
+    latencies: list[float] = []
+    starts: list[float] = []
+    ready = threading.Barrier(writers, action=lambda: starts.append(time.perf_counter()))
+
+    def writer(_: int) -> None:
+        ready.wait()
+        before = time.perf_counter()
+        while before < starts[0] + seconds:
+            write(content(len(latencies)))
+            after = time.perf_counter()
+            latencies.append(after - before)
+            before = after
+
+    with ThreadPoolExecutor(writers) as threads:
+        list(threads.map(writer, range(writers)))
+    return sample(len(latencies), time.perf_counter() - starts[0], latencies), len(latencies)
 
 
 def require(found: int, expected: int, what: str) -> None:

@@ -38,14 +38,14 @@ async def scratch_board(url: str) -> AsyncIterator[tuple[Store, str]]:
                 await store.delete(incarnation)
 
 
-async def fill(model: Model, count: int, level: str = "notes") -> None:
+async def fill(model: Model, count: int, writers: int = WRITERS_FILLING) -> None:
     numbers = iter(range(count))
 
     async def writer() -> None:
         for number in numbers:
-            await model.control.write(level, content(number), writer="filler")
+            await model.control.write("notes", content(number), writer="filler")
 
-    await asyncio.gather(*(writer() for _ in range(WRITERS_FILLING)))
+    await asyncio.gather(*(writer() for _ in range(writers)))
 
 
 async def writes(url: str, seconds: float, writers: int) -> Sample:

@@ -135,7 +135,7 @@ class LocalBoard:
         result = await submit_write(
             self._task, level, content, self.agent, idempotency_key, self._turn
         )
-        return cast(Written | Rejected, sole(result))
+        return cast("Written | Rejected", sole(result))
 
     async def set_premise(
         self,
@@ -147,7 +147,7 @@ class LocalBoard:
     ) -> Written | Refusal:
         command = SetPremise(premise, value, expected_version)
         result = await self.commit([command], idempotency_key=idempotency_key)
-        return cast(Written | Refusal, sole(result))
+        return cast("Written | Refusal", sole(result))
 
     async def commit(
         self, commands: Iterable[Command], *, idempotency_key: str | None = None

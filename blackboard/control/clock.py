@@ -77,8 +77,8 @@ class Alarm:
         self.cancel()
         return not_before
 
-    def ring_by(self, when: datetime | None) -> None:
-        if when is not None and (self.due_at is None or when < self.due_at):
+    def ring_by(self, when: datetime) -> None:
+        if self.due_at is None or when < self.due_at:
             self.cancel()
             self.due_at = when
             self._timer = self._clock.call_at(when - self._ahead, self._rang)

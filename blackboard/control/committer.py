@@ -6,7 +6,7 @@ from contextlib import suppress
 from blackboard.core.batch import Batch
 from blackboard.core.decide.ending import attention_at
 from blackboard.core.errors import StoreUnavailableError
-from blackboard.history.commits import new_commit_id, seal
+from blackboard.history.commits import commit_ids, seal
 from blackboard.history.log import FoldedLog
 from blackboard.history.writing import land
 from blackboard.stores.base import Commit
@@ -29,7 +29,8 @@ class Committer:
         self._log = log
         self._batch = batch
         # One id serves every attempt at a batch, so that a reservation can name it in advance.
-        self._commit_id = new_commit_id()
+        self._commit_ids = commit_ids()
+        self._commit_id = next(self._commit_ids)
         self._losses = 0
         self._losing_since = 0.0
 
@@ -73,5 +74,5 @@ class Committer:
             await log.store.reserve(log.incarnation, self._commit_id, waited, duration)
 
     def _start_afresh(self) -> None:
-        self._commit_id = new_commit_id()
+        self._commit_id = next(self._commit_ids)
         self._losses = 0

@@ -81,6 +81,8 @@ class Dispatcher:
 
     def plan(self) -> None:
         batch = self._batch
+        if not (self._hosted or self._starting or self.look_at):
+            return
         debts = batch.agenda.debts()
         planned = self._planned
         planned |= batch.agenda.changed

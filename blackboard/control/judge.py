@@ -2,6 +2,7 @@
 
 from datetime import datetime
 
+from blackboard.control.dispatcher import Dispatcher
 from blackboard.core.batch import Batch
 from blackboard.core.decide import ending, keys
 from blackboard.core.decide.ending import earliest
@@ -29,27 +30,31 @@ class Judge:
 
     def before_requests(self) -> None:
         batch = self._batch
-        for sequence in self._unjudged:
-            ending.judge_writes(batch, BoardReader(batch.state, sequence))
-        if batch.run.closed is None:
-            self._unjudged.clear()
-        ending.judge_wall_clock(batch)
-        keys.expire_claims(batch)
+        if self._unjudged:
+            for sequence in self._unjudged:
+                ending.judge_writes(batch, BoardReader(batch.state, sequence))
+            if batch.run.closed is None:
+                self._unjudged.clear()
+        deadline = ending.fixed_deadline(batch)
+        if deadline is not None and deadline <= batch.now:
+            ending.judge_wall_clock(batch)
+            keys.expire_claims(batch)
 
-    def after_requests(self, held_until: datetime | None) -> datetime | None:
+    def after_requests(self, dispatcher: Dispatcher) -> datetime | None:
         """Settle the run if it is time. Returns when to look again."""
         batch = self._batch
         run = batch.run
         if run.closed is not None:
             return None
-        settles_at = None
-        if run.limits.idle is not None and not ending.missing_judges(batch):
-            settles_at = ending.idle_deadline(batch, max(self.quiet_since, held_until or BEGINNING))
-            if settles_at is not None and settles_at <= batch.now:
-                ending.settle(batch)
-                self.quiet_since = batch.now
-                settles_at = batch.now + run.limits.idle
-        return earliest(run.deadline, settles_at, batch.state.claims.next_expiry())
+        if run.limits.idle is None or ending.missing_judges(batch):
+            return ending.fixed_deadline(batch)
+        busy_until = max(self.quiet_since, dispatcher.held_until or BEGINNING)
+        settles_at = ending.idle_deadline(batch, busy_until)
+        if settles_at is not None and settles_at <= batch.now:
+            ending.settle(batch)
+            self.quiet_since = batch.now
+            settles_at = batch.now + run.limits.idle
+        return earliest(ending.fixed_deadline(batch), settles_at)
 
     def forget(self) -> None:
         self._unjudged.clear()

@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 
 from blackboard.control.clock import Clock
 from blackboard.control.residents import Residents
-from blackboard.core.decide.ending import earliest
+from blackboard.core.decide.ending import fixed_deadline
 from blackboard.core.errors import (
     BoardDeletedError,
     StoreUnavailableError,
@@ -85,7 +85,7 @@ class Sweeper:
         }
         for task in await self._residents.retire(self._keep_idle, self._interval, due):
             if task.batch.run.closed is None:
-                look_at = earliest(task.batch.run.deadline, task.log.state.claims.next_expiry())
+                look_at = fixed_deadline(task.batch)
                 self._passed_over[task.log.incarnation] = task.log.sequence, look_at
         self._passed_over = {
             incarnation: (head, look_at)

@@ -221,8 +221,8 @@ class ControlTask:
     def _hear(self, head: int | None) -> None:
         if head is None:
             self._behind = True
-        else:
-            self._heard = max(self._heard, head)
+        elif head > self._heard:
+            self._heard = head
         # While awake, the head may be that of our own commit; the loop looks again afterwards.
         if self._behind or (self._asleep is not None and self._heard > self.log.sequence):
             self.poke()
@@ -235,9 +235,10 @@ class ControlTask:
                 await self._give_up_batch(error)
             if self.failure is not None and not self._queue:
                 return
-            if self._queue or self._poked or self._heard > self.log.sequence:
-                await asyncio.sleep(0)
-            else:
+            # Those just answered or woken run first. Most come straight back with more work,
+            # and finding it now saves a whole pass of the event loop.
+            await asyncio.sleep(0)
+            if not (self._queue or self._poked or self._heard > self.log.sequence):
                 self._asleep = self._loop.create_future()
                 await self._asleep
 
@@ -277,8 +278,9 @@ class ControlTask:
         if self._conditions:
             self._conditions.review()
         if batch.run.closed is None:
-            self.alarm.ring_by(self.dispatcher.look_at)
-            self.alarm.ring_by(self._judge_at)
+            for when in self.dispatcher.look_at, self._judge_at:
+                if when is not None:
+                    self.alarm.ring_by(when)
         else:
             self.judge.forget()
             self.alarm.cancel()
@@ -316,7 +318,7 @@ class ControlTask:
                     request.result, request.error = None, error
             self.dispatcher.plan()
             if self.failure is None:
-                self._judge_at = self.judge.after_requests(self.dispatcher.held_until)
+                self._judge_at = self.judge.after_requests(self.dispatcher)
         finally:
             batch.finish()
         return self.committer.seal() if batch.events else None

@@ -23,7 +23,8 @@ class Debt(Struct, gc=False):
 
     @property
     def ready_at(self) -> datetime:
-        return max(self.window_ends_at, self.blocked_until)
+        window, blocked = self.window_ends_at, self.blocked_until
+        return window if window > blocked else blocked
 
 
 def subscriptions_of(state: BoardState, declaration: AgentRegistered) -> list[RegionHistory]:
@@ -56,6 +57,8 @@ class Agenda:
         self._state = state
         self._debts: dict[str, Debt] = {}
         self._subscriptions: dict[str, list[RegionHistory]] = {}
+        # The declarations that name their regions, and so need looking up only once.
+        self._fixed: dict[str, AgentRegistered | None] = {}
         self._subscribers: defaultdict[str, set[str]] = defaultdict(set)
         state.stirred_agents.update(state.agents)
 
@@ -64,9 +67,8 @@ class Agenda:
         stirred = state.stirred_agents
         for name in stirred:
             self._subscribe(name)
-        for region in state.stirred_regions:
-            stirred.update(self._subscribers[region])
-        state.stirred_regions.clear()
+        while state.stirred_regions:
+            stirred |= self._subscribers[state.stirred_regions.pop()]
         if stirred:
             for name in stirred:
                 agent = state.agents.get(name)
@@ -127,7 +129,11 @@ class Agenda:
 
     def _subscribe(self, name: str) -> None:
         agent = self._state.agents.get(name)
+        if agent and agent.declaration is self._fixed.get(name):
+            return
         histories = subscriptions_of(self._state, agent.declaration) if agent else []
+        is_fixed = agent and agent.declaration.subscribes_to is not None
+        self._fixed[name] = agent.declaration if agent and is_fixed else None
         known = self._subscriptions.get(name)
         if histories != known:
             for history in known or ():
@@ -138,8 +144,11 @@ class Agenda:
 
     def _debt(self, name: str, agent: AgentState) -> Debt | None:
         to_sequence = 0
+        has_window = False
         for history in self._subscriptions[name]:
-            to_sequence = max(to_sequence, history.last_by_others(name))
+            if (last_write := history.last_by_others(name)) > to_sequence:
+                to_sequence = last_write
+            has_window = has_window or history.declarations[-1].batch_window > 0
         if to_sequence <= agent.cursor:
             return None
         blocked_until = agent.lease_expires_at
@@ -152,4 +161,5 @@ class Agenda:
                 after = last.to_sequence
             elif agent.turn is None:
                 blocked_until = last.retry_at
-        return Debt(to_sequence, self.window_end(name, after), blocked_until, gave_up)
+        window_ends_at = self.window_end(name, after) if has_window else BEGINNING
+        return Debt(to_sequence, window_ends_at, blocked_until, gave_up)

@@ -81,24 +81,24 @@ class Claims:
     """The live claims of a whole board, by when they expire."""
 
     def __init__(self) -> None:
-        self._live: dict[tuple[str, str], datetime] = {}
+        self.live: dict[tuple[str, str], datetime] = {}
         self._soonest_first: list[tuple[datetime, str, str]] = []
 
     def update(self, region: str, key: str, claim: LiveClaim | None) -> None:
         if claim is None:
-            self._live.pop((region, key), None)
-        elif self._live.get((region, key)) != claim.expires_at:
-            self._live[region, key] = claim.expires_at
+            self.live.pop((region, key), None)
+        elif self.live.get((region, key)) != claim.expires_at:
+            self.live[region, key] = claim.expires_at
             heapq.heappush(self._soonest_first, (claim.expires_at, region, key))
 
     def soonest(self) -> tuple[datetime, str, str] | None:
         heap = self._soonest_first
-        while heap and self._live.get(heap[0][1:]) != heap[0][0]:
+        while heap and self.live.get(heap[0][1:]) != heap[0][0]:
             heapq.heappop(heap)
         return heap[0] if heap else None
 
     def next_expiry(self) -> datetime | None:
-        soonest = self._live and self.soonest()
+        soonest = self.live and self.soonest()
         return soonest[0] if soonest else None
 
 

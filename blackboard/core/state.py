@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, ClassVar, cast
 
 from msgspec import Struct
@@ -17,6 +17,8 @@ from blackboard.core.outcomes import RunLimits, RunOutcome
 from blackboard.core.regions import RegionKind
 
 BEGINNING = datetime.min.replace(tzinfo=UTC)
+
+_duration = lru_cache(maxsize=64)(partial(timedelta, 0))
 
 _KIND_USES = {
     "level": "write and read_level",
@@ -66,7 +68,7 @@ class AgentState(Struct, frozen=True):
 
     @property
     def lease(self) -> timedelta:
-        return timedelta(seconds=self.declaration.lease)
+        return _duration(self.declaration.lease)
 
     @property
     def failure_in_progress(self) -> Failure | None:
@@ -247,8 +249,9 @@ class BoardState:
         self._set_agent(event, event.agent, replace(self.agents[event.agent], failure=None))
 
     def _acknowledged(self, event: events.Acknowledged) -> None:
-        agent = self._without_lease(event.agent, event.turn)
-        self._set_agent(event, event.agent, replace(agent, cursor=event.cursor, failure=None))
+        agent = self.agents[event.agent]
+        lease = () if agent.turn == event.turn else (agent.turn, agent.lease_expires_at)
+        self._set_agent(event, event.agent, AgentState(agent.declaration, event.cursor, *lease))
 
     def _without_lease(self, name: str, turn: int | None) -> AgentState:
         agent = self.agents[name]

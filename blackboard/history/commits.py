@@ -1,7 +1,7 @@
 """Events into commits, and commits back into events with the chain checked."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime, timedelta
 from hashlib import sha256
 
@@ -13,6 +13,7 @@ from blackboard.stores.base import Commit
 
 FIRST_DIGEST = b""
 DIGEST_BYTES = 16
+ID_BYTES = 8
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
@@ -27,7 +28,14 @@ def from_microseconds(microseconds: int) -> datetime:
 
 
 def new_commit_id() -> bytes:
-    return os.urandom(8)
+    return os.urandom(ID_BYTES)
+
+
+def commit_ids() -> Iterator[bytes]:
+    """Ids without end, many to each call of the operating system."""
+    while True:
+        pool = os.urandom(ID_BYTES * 64)
+        yield from [pool[start : start + ID_BYTES] for start in range(0, len(pool), ID_BYTES)]
 
 
 def new_incarnation() -> int:

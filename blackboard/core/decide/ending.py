@@ -91,20 +91,24 @@ def settle_if_drained(batch: Batch) -> bool:
     return True
 
 
+def fixed_deadline(batch: Batch) -> datetime | None:
+    """The end of the wall clock or of a claim, whichever is first. No activity puts it off."""
+    claims = batch.state.claims
+    return earliest(batch.run.deadline, claims.next_expiry()) if claims.live else batch.run.deadline
+
+
 def attention_at(batch: Batch) -> datetime | None:
     """When the open run next needs a control task, even if nobody writes to it."""
-    moments = [
-        batch.run.deadline,
-        idle_deadline(batch, batch.now),
-        batch.state.claims.next_expiry(),
-    ]
     if batch.rules.goal is None and "goal" in batch.run.opened.functions:
-        moments.append(batch.now)
+        return batch.now
+    first = fixed_deadline(batch)
+    if batch.run.limits.idle is not None:
+        first = earliest(first, idle_deadline(batch, batch.now))
     agents = batch.state.agents
     for name, debt in batch.agenda.debts().items():
         if not debt.gave_up and agents[name].declaration.delivery != "pull":
-            moments.append(max(debt.ready_at, batch.now))
-    return earliest(*moments)
+            first = earliest(first, max(debt.ready_at, batch.now))
+    return first
 
 
 def earliest(*moments: datetime | None) -> datetime | None:

@@ -1,0 +1,1 @@
+"""Other libraries, run in an environment of their own: blackboardx also imports as `blackboard`."""
