@@ -4,19 +4,21 @@ import asyncio
 from collections.abc import Collection, Iterable
 from datetime import timedelta
 from functools import partial
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 from blackboard.core.agent_keys import AgentKeys
-from blackboard.core.agents import Notification, Scopes, check_notification, check_notification_id
+from blackboard.core.agents import (
+    Notification,
+    Scopes,
+    WritesByCommit,
+    check_notification,
+    check_notification_id,
+)
 from blackboard.core.arguments import Duration, check_integer, check_timeout
 from blackboard.core.commands import (
     Command,
-    Group,
-    SetPremise,
     Take,
-    check_idempotency_key,
     prepare_group,
-    write_step,
 )
 from blackboard.core.decide import turns, writes
 from blackboard.core.decide.turns import Turn
@@ -36,19 +38,14 @@ from blackboard.core.results import (
     KeyEntry,
     PremiseState,
     Refusal,
-    Rejected,
-    Written,
-    sole,
 )
 
 if TYPE_CHECKING:
     from blackboard.control.task import ControlTask
 
 
-class LocalBoard:
+class LocalBoard(WritesByCommit):
     """See AgentBoard and KeyAccess. Reads yield, so that polling cannot freeze the event loop."""
-
-    __slots__ = ("_task", "_turn", "agent", "note")
 
     def __init__(self, task: "ControlTask", agent: str, turn: Turn | None = None) -> None:
         self.agent = agent
@@ -128,26 +125,6 @@ class LocalBoard:
         if regions is None:
             return between(state.writes, *bounds)
         return records_in(state, regions, *bounds)
-
-    async def write(
-        self, level: str, content: object, *, idempotency_key: str | None = None
-    ) -> Written | Rejected:
-        result = await submit_write(
-            self._task, level, content, self.agent, idempotency_key, self._turn
-        )
-        return cast("Written | Rejected", sole(result))
-
-    async def set_premise(
-        self,
-        premise: str,
-        value: object,
-        expected_version: int,
-        *,
-        idempotency_key: str | None = None,
-    ) -> Written | Refusal:
-        command = SetPremise(premise, value, expected_version)
-        result = await self.commit([command], idempotency_key=idempotency_key)
-        return cast("Written | Refusal", sole(result))
 
     async def commit(
         self, commands: Iterable[Command], *, idempotency_key: str | None = None
@@ -235,20 +212,6 @@ class LocalBoard:
                 f"agent {self.agent!r} may not read {region!r}; its reads_from is "
                 + listing(readable)
             )
-
-
-def submit_write(
-    task: "ControlTask",
-    level: str,
-    content: object,
-    writer: str,
-    idempotency_key: str | None,
-    turn: int | None,
-) -> "asyncio.Future[CommitResult]":
-    step = write_step(level, content)
-    size_bytes = len(step.content)
-    group = Group(writer, (step,), size_bytes, check_idempotency_key(idempotency_key), turn)
-    return task.submit(writes.commit, (group,), size_bytes)
 
 
 def ack_inside_turn(agent: str) -> InsideTurnError:

@@ -5,14 +5,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, cast
 
-from blackboard.control.board import LocalBoard, submit_write
+from blackboard.control.attempts import current_attempt
+from blackboard.control.board import LocalBoard
 from blackboard.control.clock import SteppedClock
 from blackboard.control.dispatcher import check_reachable
 from blackboard.core.agents import Agent, AgentBoard, delivery_of
 from blackboard.core.arguments import Duration, check_name, check_timeout
 from blackboard.core.batch import Batch, confirm_head
-from blackboard.core.commands import Command
-from blackboard.core.decide import ending, opening, turns
+from blackboard.core.commands import Command, Group, check_idempotency_key, write_step
+from blackboard.core.decide import ending, opening, turns, writes
 from blackboard.core.errors import (
     AgentFailedError,
     ArgumentTypeError,
@@ -42,10 +43,14 @@ class Control:
         self, level: str, content: object, *, writer: str, idempotency_key: str | None = None
     ) -> Written | Rejected:
         """Add a contribution to a level."""
-        writer = check_name(writer, "writer")
-        turn = self._turn_of(writer)
-        cause = turn.sequence if turn else None
-        result = await submit_write(self._task, level, content, writer, idempotency_key, cause)
+        # The busiest call, so it builds its group directly.
+        step = write_step(level, content)
+        group = Group(check_name(writer, "writer"), (step,), len(step.content))
+        if idempotency_key is not None:
+            group.idempotency_key = check_idempotency_key(idempotency_key)
+        if current_attempt.get() is not None and (turn := self._turn_of(group.writer)):
+            group.turn = turn.sequence
+        result = await self._task.submit(writes.commit, (group,), group.size_bytes)
         return cast("Written | Rejected", sole(result))
 
     async def set_premise(

@@ -1,9 +1,10 @@
 """An agent's declaration, what it is told, and the board as it sees it."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Protocol, TypeAlias
+from typing import Protocol, TypeAlias, cast
 
 from msgspec import Struct
 
@@ -16,7 +17,7 @@ from blackboard.core.arguments import (
     check_name,
     check_names,
 )
-from blackboard.core.commands import Command
+from blackboard.core.commands import Command, SetPremise, Write
 from blackboard.core.errors import ArgumentError, ArgumentTypeError, listing
 from blackboard.core.events import Delivery
 from blackboard.core.regions import Region
@@ -28,6 +29,7 @@ from blackboard.core.results import (
     Refusal,
     Rejected,
     Written,
+    sole,
 )
 
 
@@ -123,6 +125,33 @@ class AgentBoard(Protocol):
         self, after: int = 0, timeout: Duration | None = None
     ) -> Notification | None:
         """Wait to be owed a write past `after`. None on timeout, or when the run has ended."""
+
+
+class WritesByCommit(ABC):
+    """For an AgentBoard: a single write is a group of one."""
+
+    @abstractmethod
+    async def commit(
+        self, commands: Iterable[Command], *, idempotency_key: str | None = None
+    ) -> CommitResult: ...
+
+    async def write(
+        self, level: str, content: object, *, idempotency_key: str | None = None
+    ) -> Written | Rejected:
+        result = await self.commit([Write(level, content)], idempotency_key=idempotency_key)
+        return cast("Written | Rejected", sole(result))
+
+    async def set_premise(
+        self,
+        premise: str,
+        value: object,
+        expected_version: int,
+        *,
+        idempotency_key: str | None = None,
+    ) -> Written | Refusal:
+        command = SetPremise(premise, value, expected_version)
+        result = await self.commit([command], idempotency_key=idempotency_key)
+        return cast("Written | Refusal", sole(result))
 
 
 TurnResult: TypeAlias = Iterable[Command] | Command | None

@@ -13,9 +13,15 @@ from msgspec import UNSET
 
 from blackboard.control.board import ack_inside_turn
 from blackboard.core.agent_keys import AgentKeys, may_yet_be_taken
-from blackboard.core.agents import Notification, Scopes, check_notification, check_notification_id
+from blackboard.core.agents import (
+    Notification,
+    Scopes,
+    WritesByCommit,
+    check_notification,
+    check_notification_id,
+)
 from blackboard.core.arguments import Duration, check_integer, check_name, check_timeout
-from blackboard.core.commands import Command, SetPremise, Take, Write, prepare_group
+from blackboard.core.commands import Command, Take, prepare_group
 from blackboard.core.decide.turns import Turn
 from blackboard.core.errors import (
     ArgumentError,
@@ -36,7 +42,6 @@ from blackboard.core.results import (
     RejectionCause,
     TakenValue,
     Written,
-    sole,
 )
 from blackboard.http import wire
 from blackboard.http.connection import Connection, decode, segment
@@ -47,7 +52,7 @@ MAX_FILTER_CHARACTERS = 2_000
 LAST_ANSWER_SECONDS = 5.0
 
 
-class RemoteBoard:
+class RemoteBoard(WritesByCommit):
     """See AgentBoard and KeyAccess."""
 
     def __init__(
@@ -103,24 +108,6 @@ class RemoteBoard:
         regions = sorted(note.regions) if fits else None
         found = await self._pages("/changes", wire.ChangesPage, *bounds, regions)
         return [each for each in found if each.region in note.regions and each.writer != note.agent]
-
-    async def write(
-        self, level: str, content: object, *, idempotency_key: str | None = None
-    ) -> Written | Rejected:
-        result = await self.commit([Write(level, content)], idempotency_key=idempotency_key)
-        return cast(Written | Rejected, sole(result))
-
-    async def set_premise(
-        self,
-        premise: str,
-        value: object,
-        expected_version: int,
-        *,
-        idempotency_key: str | None = None,
-    ) -> Written | Refusal:
-        command = SetPremise(premise, value, expected_version)
-        result = await self.commit([command], idempotency_key=idempotency_key)
-        return cast(Written | Refusal, sole(result))
 
     async def commit(
         self, commands: Iterable[Command], *, idempotency_key: str | None = None

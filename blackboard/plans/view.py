@@ -1,12 +1,12 @@
 """An attempt as an AgentBoard. A bad write is refused at once, and so can be mended."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 from blackboard.core.agent_keys import AgentKeys
-from blackboard.core.agents import Notification, Scopes
+from blackboard.core.agents import Notification, Scopes, WritesByCommit
 from blackboard.core.arguments import Duration
-from blackboard.core.commands import Command, SetPremise, Write, prepare_group
+from blackboard.core.commands import Command, prepare_group
 from blackboard.core.content import decode_content
 from blackboard.core.errors import InsideTurnError, ReadNotPermittedError, listing, loggable
 from blackboard.core.reader import as_changes, check_bounds, records_in, state_of
@@ -20,7 +20,6 @@ from blackboard.core.results import (
     Rejected,
     RejectionCause,
     Written,
-    sole,
 )
 from blackboard.plans.faults import Staged
 from blackboard.plans.layout import MISSION, POLICIES, STATUS
@@ -33,7 +32,7 @@ if TYPE_CHECKING:
 _STAGED = Written(0)
 
 
-class AttemptBoard:
+class AttemptBoard(WritesByCommit):
     note = None
 
     def __init__(self, draft: "Draft", board_id: str) -> None:
@@ -91,23 +90,6 @@ class AttemptBoard:
     async def changes(self, note: Notification) -> list[BoardChange]:
         found = await self.read_board(note.from_sequence, to_sequence=note.to_sequence)
         return [change for change in found if change.region in note.regions]
-
-    async def write(
-        self, level: str, content: object, *, idempotency_key: str | None = None
-    ) -> Written | Rejected:
-        result = await self.commit([Write(level, content)], idempotency_key=idempotency_key)
-        return cast(Written | Rejected, sole(result))
-
-    async def set_premise(
-        self,
-        premise: str,
-        value: object,
-        expected_version: int,
-        *,
-        idempotency_key: str | None = None,
-    ) -> Written | Refusal:
-        result = await self.commit([SetPremise(premise, value, expected_version)])
-        return cast(Refusal, result)
 
     async def commit(
         self, commands: Iterable[Command], *, idempotency_key: str | None = None

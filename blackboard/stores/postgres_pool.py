@@ -65,6 +65,7 @@ class Connections:
         self._pool: Pool | None = None
         self._releases: set[asyncio.Task[None]] = set()
         self._acquiring = 0
+        self._parked: Connection | None = None
 
     async def open(self, *, cache_statements: bool) -> None:
         await self.close()
@@ -83,7 +84,7 @@ class Connections:
         )
 
     async def close(self) -> None:
-        pool, self._pool = self._pool, None
+        pool, self._pool, self._parked = self._pool, None, None
         if self._releases:
             await asyncio.wait(self._releases)
         if pool is not None and pool is not self._source:
@@ -124,17 +125,16 @@ class Connections:
         connection = None
         try:
             async with asyncio.timeout(self.answer_seconds) as limit:
-                self._acquiring += 1
-                try:
-                    connection = await pool.acquire()
-                finally:
-                    self._acquiring -= 1
+                connection = self._unpark() or await self._acquire(pool)
                 if seconds != self.answer_seconds:
                     limit.reschedule(None if seconds is None else loop.time() + seconds)
                 result = await _serialized(work, connection)
             if pool is not self._source:
                 held, connection = connection, None
-                await _release(pool, held)
+                if self._parked is None and not self._acquiring and pool is self._pool:
+                    self._parked = held
+                else:
+                    await _release(pool, held)
             return result
         except _FAILURES as error:
             failure = self._explain(error, sent=writes and connection is not None)
@@ -150,6 +150,25 @@ class Connections:
                 task.add_done_callback(self._releases.discard)
         # Raised out here, it has no link to the driver's error, whose frames hold the password.
         raise failure
+
+    async def _acquire(self, pool: Pool) -> Connection:
+        self._acquiring += 1
+        try:
+            return await pool.acquire()
+        finally:
+            self._acquiring -= 1
+
+    def _unpark(self) -> "Connection | None":
+        """The last connection used, kept at hand because a trip through the pool is slow.
+
+        Only one whose statement succeeded is parked, so it is in no transaction.
+        """
+        parked, self._parked = self._parked, None
+        # The pool itself takes back a connection that has closed.
+        with suppress(asyncpg.InterfaceError):
+            if parked is not None and not parked.is_closed():
+                return parked
+        return None
 
     def _explain(self, error: Exception, *, sent: bool) -> StoreError:
         name = self._name
