@@ -116,7 +116,8 @@ class EventIndex:
         head = len(self._times_us)
         if wanted == Filter():
             return range(1, head + 1)
-        matches = self._matches[wanted] = self._matches.pop(wanted, None) or _Matches()
+        matches = self._matches.setdefault(wanted, _Matches())
+        self._matches.move_to_end(wanted)
         if len(self._matches) > MAX_REMEMBERED_FILTERS:
             self._matches.popitem(last=False)
         text = wanted.text.casefold()

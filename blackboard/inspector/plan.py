@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 MAX_DROPPED_PER_NODE = 10
 MAX_FAULTS = 5
 SENTENCE_CHARACTERS = 400
+# Any board may use a plan's names, and a plan's own is incomplete inside its first commit.
+NOT_A_PLAN = BlackboardError, msgspec.ValidationError, LookupError, TypeError, AttributeError
 
 
 class Dropped(Struct):
@@ -54,9 +56,14 @@ class PlanUnavailable(Struct):
     unavailable: str
 
 
-def plan_view(reader: BoardReader) -> PlanView | PlanUnavailable | None:
+def has_plan_regions(reader: BoardReader) -> bool:
+    """A first look, which needs no extra."""
     kinds = {region.name: region.kind for region in reader.read_regions()}
-    if (kinds.get("plan"), kinds.get("status"), kinds.get("audit")) != ("premise", "keys", "level"):
+    return [*map(kinds.get, ("plan", "status", "audit"))] == ["premise", "keys", "level"]
+
+
+def plan_view(reader: BoardReader) -> PlanView | PlanUnavailable | None:
+    if not has_plan_regions(reader):
         return None
     try:
         from blackboard.plans import read_plan
@@ -64,8 +71,7 @@ def plan_view(reader: BoardReader) -> PlanView | PlanUnavailable | None:
         return PlanUnavailable(str(error))
     try:
         return _view(read_plan(reader))
-    except (BlackboardError, msgspec.ValidationError, LookupError, TypeError, ValueError):
-        # Any board may use these names, and a plan's own is incomplete inside its first commit.
+    except NOT_A_PLAN:
         return None
 
 

@@ -5,18 +5,20 @@ Names travel in the query, because a browser would resolve a board called `..` i
 
 from bisect import bisect_right
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from itertools import islice
 from typing import Annotated, Any, TypeAlias
 
 from msgspec import Meta, Struct
 from starlette.responses import Response
 
-from blackboard.core.errors import AccessDeniedError, ArgumentError
+from blackboard.core.errors import AccessDeniedError, ArgumentError, UnknownBoardError
 from blackboard.core.key_histories import KeyRecord
 from blackboard.core.reader import BoardReader
 from blackboard.history.boards import BoardInfo, stored_boards
 from blackboard.history.commits import from_microseconds
 from blackboard.http.routing import Call, Route, answer, require_board
+from blackboard.inspector.causes import chain_of
 from blackboard.inspector.index import Filter
 from blackboard.inspector.plan import plan_view
 from blackboard.inspector.regions import held_json, region_view
@@ -31,7 +33,6 @@ FIRST_ENTRIES = 3
 MAX_FIXED_LANES = 24
 MAX_NAMES_OFFERED = 200
 MAX_LISTED = 50
-MAX_CAUSES = 50
 PART_CHARACTERS = 20_000
 
 Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**53)]
@@ -68,14 +69,16 @@ async def _boards(call: Call[Shelf]) -> Response:
     _require_viewer(call)
     store, credential, text = call.service.store, call.credential, call.query.text.casefold()
     found: list[BoardInfo] = []
-    async with opened(store, create=False):
-        async for board in stored_boards(store, call.query.after):
-            name = board.board_id
-            if text in name.casefold() and (credential is None or credential.covers(name)):
-                if len(found) == PAGE_BOARDS:
-                    return answer({"boards": found, "more": True})
-                at = from_microseconds(board.at_us)
-                found.append(BoardInfo(name, board.head, board.is_open, at))
+    # A database that nobody has set up yet has no boards.
+    with suppress(UnknownBoardError):
+        async with opened(store, create=False):
+            async for board in stored_boards(store, call.query.after):
+                name = board.board_id
+                if text in name.casefold() and (credential is None or credential.covers(name)):
+                    if len(found) == PAGE_BOARDS:
+                        return answer({"boards": found, "more": True})
+                    at = from_microseconds(board.at_us)
+                    found.append(BoardInfo(name, board.head, board.is_open, at))
     return answer({"boards": found, "more": False})
 
 
@@ -140,23 +143,13 @@ async def _plan(board: FoldedBoard, query: Query, at: int) -> object:
 
 async def _event(board: FoldedBoard, query: Query, at: int) -> object:
     found: dict[str, Any] = {"content": await _content(board, query, at)}
-    found |= {"row": board.index.row(at), "causes": [], "more_causes": False}
+    found["row"] = board.index.row(at)
     found["note"] = shortened(board.index.note(at), PART_CHARACTERS)
     if (record := board.index.record(at)) is None:
         return found
     if isinstance(record, KeyRecord) and record.operation != "put":
         found["key_holds"] = shortened(indented(held_json(record.held)), PART_CHARACTERS)
-    causes = board.causes.explain(at, MAX_CAUSES).causes
-    shown = {cause.change.sequence for cause in causes}
-    found["more_causes"] = any(not shown.issuperset(cause.woken_by) for cause in causes)
-    found["causes"] = [
-        {
-            "row": board.index.row(cause.change.sequence),
-            "turn": cause.turn and cause.turn.sequence,
-            "woken_by": sorted(shown.intersection(cause.woken_by)),
-        }
-        for cause in causes
-    ]
+    found["chain"] = chain_of(board, at)
     return found
 
 

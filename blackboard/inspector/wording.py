@@ -7,6 +7,19 @@ from blackboard.core import events
 PREVIEW_CHARACTERS = 160
 MAX_INDENTED_BYTES = 256 * 1024
 
+_KEY_VERBS = {
+    "put": "put",
+    "push": "pushed to",
+    "lock": "locked",
+    "unlock": "unlocked",
+    "take": "took",
+    "delete": "deleted",
+    "claim": "claimed",
+    "renew": "renewed its claim on",
+    "release": "released",
+    "expire": "claim ran out on",
+}
+
 
 def shortened(text: str, most: int = PREVIEW_CHARACTERS) -> str:
     return text if len(text) <= most else f"{text[: most - 1]}…"
@@ -32,27 +45,27 @@ def describe(event: events.Event) -> tuple[str, str, str]:
         case events.PremiseSet():
             return "write", "set", ""
         case events.KeyEvent():
-            return "write", event.operation, event.key
+            return "write", _KEY_VERBS[event.operation], event.key
         case events.TurnStarted():
             return "turn", "woke", f"for {', '.join(event.regions)} up to #{event.to_sequence}"
         case events.Acknowledged():
-            return "note", "done", f"up to #{event.cursor}"
+            return "note", "is done", f"up to #{event.cursor}"
         case events.WriteRefused():
-            return "refusal", "refused", event.reason
+            return "refusal", "was refused", event.reason
         case events.TurnFailed():
             return "failure", "failed" if event.retry_at else "gave up", event.error
         case events.TurnRenewed():
-            return "note", "still working", f"on turn #{event.turn}"
+            return "note", "is still working", f"on turn #{event.turn}"
         case events.TurnReleased():
             return "note", "let go", f"of turn #{event.turn}"
         case events.RetryRequested():
-            return "note", "asked to retry", ""
+            return "note", "is to try again", ""
         case events.RegionDeclared():
-            return "note", "declared", event.kind
+            return "note", "declared", "as keys" if event.kind == "keys" else f"as a {event.kind}"
         case events.AgentRegistered(subscribes_to=None):
-            return "note", "joined", "woken by any premise"
+            return "note", "joined", "to watch every premise"
         case events.AgentRegistered():
-            return "note", "joined", f"woken by {', '.join(event.subscribes_to or ['nothing'])}"
+            return "note", "joined", f"to watch {', '.join(event.subscribes_to or ['nothing'])}"
         case events.BoardForked():
             return "run", "Forked", f"from {event.origin_board_id} at #{event.origin_sequence}"
         case events.RunOpened():

@@ -33,7 +33,7 @@ export function showBoard(screen, state) {
     damage,
     controls.scrubber,
     h("div", { class: "left" }, plan.element, controls.filters, timeline.element),
-    h("aside", {}, detail.element, panels.element),
+    h("aside", {}, panels.element, detail.element),
   );
 
   const draw = coalesced(async () => {
@@ -54,7 +54,8 @@ export function showBoard(screen, state) {
     const latest = await ask("summary");
     screen.recover();
     if (summary && latest.incarnation !== summary.incarnation) return gone();
-    if (summary && !stale && latest.head === summary.head && latest.damage === summary.damage) return;
+    if (summary && !stale && latest.head === summary.head && latest.damage === summary.damage)
+      return;
     [summary, stale] = [latest, false];
     const status = summary.damage ? "Damaged" : (summary.outcome ?? "Open");
     fill(screen.crumb, h("h1", { title: state.board }, state.board), badge(status));

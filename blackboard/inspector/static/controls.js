@@ -15,11 +15,17 @@ export function createControls(board, signal) {
   const position = span("position");
   const latest = button({ title: "Follow the head (End)", onclick: () => board.jump(null) });
   const stepper = (by, label, sign) =>
-    button({ "aria-label": label, title: `${label} (${sign})`, onclick: () => board.step(by) }, sign);
+    button(
+      { "aria-label": label, title: `${label} (${sign})`, onclick: () => board.step(by) },
+      sign,
+    );
   const steps = [stepper(-1, "Previous event", "←"), stepper(1, "Next event", "→")];
 
   let typing = null;
-  const offered = { agent: h("datalist", { id: "agent" }), region: h("datalist", { id: "region" }) };
+  const offered = {
+    agent: h("datalist", { id: "agent" }),
+    region: h("datalist", { id: "region" }),
+  };
   const field = (name, label) =>
     h("input", {
       type: "search",
@@ -49,7 +55,10 @@ export function createControls(board, signal) {
 
   function offer(list, names) {
     if (list.children.length === names.length) return;
-    fill(list, names.map((value) => h("option", { value })));
+    fill(
+      list,
+      names.map((value) => h("option", { value })),
+    );
   }
 
   return {
@@ -67,6 +76,7 @@ export function createControls(board, signal) {
       const at = Math.min(state.at ?? Infinity, summary.head);
       slider.max = summary.head;
       slider.value = at;
+      slider.style.setProperty("--filled", `${(100 * (at - 1)) / (summary.head - 1 || 1)}%`);
       fill(position, h("b", {}, `#${at}`), ` of ${number(summary.head)}`);
       position.style.minWidth = `${2 * number(summary.head).length + 5}ch`;
       latest.textContent = summary.outcome || summary.damage ? "Latest" : "Live";

@@ -2,6 +2,7 @@
 import { button, fill, h, span } from "./dom.js";
 import { clock, date, headline, number } from "./words.js";
 
+const DEEPEST_HANG = 16;
 const TOKEN = /("(?:[^"\\]|\\.)*"?:?)/;
 
 export function createDetail(board) {
@@ -30,19 +31,20 @@ export function createDetail(board) {
     return [block, more];
   }
 
-  function causesOf({ causes: [own, ...earlier], more_causes }) {
-    if (!own) return null;
+  function causesOf({ links: [own, ...earlier], more, by_citation }) {
     const item = ({ row }) =>
       button(
         { class: "entry cause", onclick: () => board.jump(row.sequence) },
         span("sequence", `#${row.sequence}`),
-        span("what", headline(row)),
+        span("what", headline(row, h("code", {}, row.preview))),
       );
     const none = own.turn ? "No other write woke its turn." : "Written outside any turn.";
     return [
-      h("h3", {}, "Caused by"),
-      earlier.length ? h("div", { class: "causes" }, earlier.map(item)) : h("p", { class: "hint" }, none),
-      more_causes && h("p", { class: "hint" }, "These are the nearest. Pick one to go further back."),
+      h("h3", {}, by_citation ? "Rests on" : "Caused by"),
+      earlier.length
+        ? h("div", { class: "causes" }, earlier.map(item))
+        : h("p", { class: "hint" }, none),
+      more && h("p", { class: "hint" }, "These are the nearest. Pick one to go further back."),
     ];
   }
 
@@ -57,14 +59,18 @@ export function createDetail(board) {
         return fill(element, h("p", { class: "hint" }, advice));
       }
       const { row } = event;
+      const explains = row.kind === "refusal" || row.kind === "failure";
       fill(
         element,
-        h("h2", { class: "what" }, headline(row)),
+        h("h2", { class: "what" }, headline(row, !explains && event.note)),
         h("p", { class: "hint" }, `#${row.sequence} · ${date(row.at)}, ${clock(row.at)}`),
-        event.note && h("p", { class: `full-note ${row.kind}` }, event.note),
+        explains && h("p", { class: `full-note ${row.kind}` }, event.note),
         event.content.length > 0 && content(row.sequence, event.content),
-        event.key_holds && [h("h3", {}, "The key now holds"), h("pre", {}, coloured(event.key_holds))],
-        causesOf(event),
+        event.key_holds && [
+          h("h3", {}, "The key now holds"),
+          h("pre", {}, coloured(event.key_holds)),
+        ],
+        event.chain && causesOf(event.chain),
       );
     },
   };
@@ -72,5 +78,11 @@ export function createDetail(board) {
 
 function coloured(json) {
   const colour = (text) => span(text.endsWith(":") ? "json-key" : "json-text", text);
-  return json.split(TOKEN).map((text, n) => (n % 2 ? colour(text) : text));
+  return json.split(/(?<=\n)/).map((line) => {
+    // A line that wraps carries on under itself, so the nesting stays readable.
+    const hang = Math.min(line.search(/\S|$/), DEEPEST_HANG) + 2;
+    const style = { paddingLeft: `${hang}ch`, textIndent: `-${hang}ch` };
+    const parts = line.split(TOKEN).map((text, n) => (n % 2 ? colour(text) : text));
+    return h("span", { class: "json-line", style }, parts);
+  });
 }

@@ -3,24 +3,32 @@ import { button, svg } from "./dom.js";
 
 export const ROW_PX = 28;
 const WIDEST_LANE_PX = 30;
+const CROWDED_LANE_PX = 22;
 const NARROWEST_LANE_PX = 14;
+const NARROW_PX = 520;
 const HUES = 8;
 
 /** Every agent has a lane while they fit. Beyond that, those with an event in view have one. */
 export function layLanes(summary, rows, available) {
-  const room = Math.floor(available * 0.36);
+  const room = Math.floor(available * (available < NARROW_PX ? 0.25 : 0.4));
   const fixed = summary.lanes && summary.lanes.length * NARROWEST_LANE_PX <= room;
   const inView = () => [...new Set(rows.map((row) => row?.agent).filter(Boolean))].sort();
   const names = fixed ? summary.lanes : inView();
   const pitch = Math.min(WIDEST_LANE_PX, room / Math.max(1, names.length));
-  const hueOf = (name) => [...name].reduce((sum, letter) => sum * 31 + letter.codePointAt(0) >>> 0, 0);
+  const hueOf = (name) =>
+    [...name].reduce((sum, letter) => (sum * 31 + letter.codePointAt(0)) >>> 0, 0);
   const byName = new Map(
     names.map((name, n) => [
       name,
       { x: (n + 0.5) * pitch, hue: `hue-${(fixed ? n : hueOf(name)) % HUES}` },
     ]),
   );
-  return { byName, pitch, width: fixed ? pitch * names.length : room };
+  return {
+    byName,
+    pitch,
+    crowded: !fixed || pitch < CROWDED_LANE_PX,
+    width: fixed ? pitch * names.length : room,
+  };
 }
 
 export function laneHeads({ byName, pitch }, choose) {
@@ -65,8 +73,8 @@ export function drawLanes({ byName, width }, rows, turns, causes, at) {
   });
   const agentOf = new Map(causes.map(({ row }) => [row.sequence, row.agent]));
   const xOf = (sequence) => byName.get(agentOf.get(sequence))?.x ?? 0;
-  const links = causes.flatMap(({ row, woken_by }) =>
-    woken_by.map((source) => {
+  const links = causes.flatMap(({ row, sources }) =>
+    sources.map((source) => {
       const [x1, y1, x2, y2] = [xOf(source), yOf(source), xOf(row.sequence), yOf(row.sequence)];
       const bend = Math.min(y2, y1 + ROW_PX);
       const d = `M${x1} ${y1}C${x1} ${bend} ${x2} ${y1} ${x2} ${bend}V${y2}`;
@@ -79,7 +87,14 @@ export function drawLanes({ byName, width }, rows, turns, causes, at) {
     const transform = `translate(${lane?.x} ${y})`;
     return lane && svg("path", { class: classes, transform, d: SHAPES[kind] });
   });
-  return svg("svg", { class: "lanes", width, height, "aria-hidden": "true" }, rails, bars, links, marks);
+  return svg(
+    "svg",
+    { class: "lanes", width, height, "aria-hidden": "true" },
+    rails,
+    bars,
+    links,
+    marks,
+  );
 }
 
 const circle = (r) => `M${-r} 0a${r} ${r} 0 1 0 ${2 * r} 0a${r} ${r} 0 1 0 ${-2 * r} 0`;

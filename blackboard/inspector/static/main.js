@@ -3,7 +3,7 @@ import { readAddress } from "./address.js";
 import { hasToken, keepToken } from "./api.js";
 import { showBoard } from "./board.js";
 import { showBoards } from "./boards.js";
-import { fill, h, notice } from "./dom.js";
+import { fill, h, notice, span } from "./dom.js";
 
 const THEME_KEY = "blackboard theme";
 const [main, crumb, trouble, theme] = ["main", "#crumb", "#trouble", "#theme"].map((selector) =>
@@ -78,7 +78,7 @@ function askForToken(error) {
 
 function applyTheme(name) {
   document.documentElement.dataset.theme = name;
-  theme.textContent = `Theme: ${name}`;
+  fill(theme, span("wide", "Theme: "), name);
 }
 
 theme.addEventListener("click", () => {

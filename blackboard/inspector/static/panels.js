@@ -1,6 +1,6 @@
 // The regions, and who is owed what, as they stood at the moment on show.
 import { button, fill, h, span } from "./dom.js";
-import { badge, number, plural } from "./words.js";
+import { badge, number, plural, spaced } from "./words.js";
 
 const PAGE = 50;
 
@@ -29,7 +29,11 @@ export function createPanels(board) {
     shown = wanted;
     const choice = (name, ...label) =>
       button(
-        { "aria-pressed": String(tab === name), "data-key": `tab ${name}`, onclick: () => board.go({ tab: name }) },
+        {
+          "aria-pressed": String(tab === name),
+          "data-key": `tab ${name}`,
+          onclick: () => board.go({ tab: name }),
+        },
         label,
       );
     fill(
@@ -38,9 +42,15 @@ export function createPanels(board) {
       choice("owed", "Owed", agents.owed > 0 && span("tally", number(agents.owed))),
       span("hint", `at #${at}`),
     );
-    const cards = tab ? agents.agents.map(agentCard) : regions.regions.map((each) => regionCard(each, at));
+    const cards = tab
+      ? agents.agents.map(agentCard)
+      : regions.regions.map((each) => regionCard(each, at));
     const none = tab ? "No agent has joined yet." : "No region to show at this point.";
-    fill(body, cards.length ? cards : h("p", { class: "hint" }, none), pager((regions ?? agents).total));
+    fill(
+      body,
+      cards.length ? cards : h("p", { class: "hint" }, none),
+      pager((regions ?? agents).total),
+    );
   }
 
   const again = () => show({ ...latest }).catch(board.fail);
@@ -85,7 +95,14 @@ export function createPanels(board) {
           onclick: () => board.jump(sequence),
         },
         span("sequence", `#${sequence}`),
-        span("what", key && span("who", key), flags.map((flag) => span("chip", flag)), h("code", {}, preview)),
+        span(
+          "what",
+          spaced(
+            key && span("who", key),
+            flags.map((flag) => span("chip", flag)),
+            h("code", {}, preview),
+          ),
+        ),
       );
     const left = kind === "premise" ? 0 : count - entries.length;
     const onclick = () => {
@@ -97,7 +114,8 @@ export function createPanels(board) {
       { "aria-label": name },
       h("header", {}, h("h3", {}, name), span("hint", `${kind} · ${size}`)),
       entries.map(entry),
-      left > 0 && button({ class: "more", "data-key": `more ${name}`, onclick }, `${number(left)} more`),
+      left > 0 &&
+        button({ class: "more", "data-key": `more ${name}`, onclick }, `${number(left)} more`),
     );
   }
 
@@ -106,14 +124,21 @@ export function createPanels(board) {
       button(
         { class: "entry", "data-key": `${name} ${region}`, onclick: () => board.jump(first) },
         span("sequence", `#${first}`),
-        span("what", span("", `${more ? "over " : ""}${plural(count, "write")} to`), span("chip", region)),
+        span("what", `${more ? "over " : ""}${plural(count, "write")} to `, span("chip", region)),
       );
     return h(
       "article",
       { "aria-label": name },
-      h("header", {}, h("h3", {}, name), cursor > 0 && span("hint", `done up to #${cursor}`), badge(standing)),
+      h(
+        "header",
+        {},
+        h("h3", {}, name),
+        cursor > 0 && span("hint", `done up to #${cursor}`),
+        badge(standing),
+      ),
       owed.map(debt),
-      more_regions > 0 && h("p", { class: "hint" }, `and in ${plural(more_regions, "more region")}`),
+      more_regions > 0 &&
+        h("p", { class: "hint" }, `and in ${plural(more_regions, "more region")}`),
       error && h("p", { class: "fault" }, error),
     );
   }

@@ -62,11 +62,15 @@ export function createTimeline(board, signal) {
     const rows = indexes.map((i) => pages.get(Math.floor(i / PAGE_ROWS))?.rows[i % PAGE_ROWS]);
     const turns = numbers.flatMap((number) => pages.get(number)?.turns ?? []);
     const lanes = layLanes(view.summary, rows, element.clientWidth);
+    element.classList.toggle("crowded", lanes.crowded);
     element.style.setProperty("--lanes", `${lanes.width}px`);
     element.style.setProperty("--digits", `${String(view.summary.head).length}`);
     sheet.style.top = `${first * ROW_PX - top}px`;
     const chain = new Set(causes.map((cause) => cause.row.sequence));
-    fill(heads, laneHeads(lanes, (agent) => board.go({ agent }, true)));
+    fill(
+      heads,
+      laneHeads(lanes, (agent) => board.go({ agent }, true)),
+    );
     fill(
       sheet,
       rows.map((row, n) => (row ? line(row, first + n, chain) : h("div", { class: "row" }))),
@@ -100,9 +104,11 @@ export function createTimeline(board, signal) {
       span("gap"),
       span(
         "what",
-        headline(row),
-        row.note && span("note", row.note),
-        row.preview && h("code", {}, row.preview),
+        headline(
+          row,
+          row.note && span("note", row.note),
+          row.preview && h("code", {}, row.preview),
+        ),
       ),
     );
   }
@@ -135,7 +141,7 @@ export function createTimeline(board, signal) {
       const wanted = `${filter} ${next.picked && next.at}`;
       const moved = wanted !== target;
       following = !next.picked && (moved || atEnd());
-      [view, total, causes, target] = [next, place.total, event?.causes ?? [], wanted];
+      [view, total, causes, target] = [next, place.total, event?.chain?.links ?? [], wanted];
       none.hidden = total > 0;
       track.style.height = `${Math.min(total * ROW_PX, MAX_HEIGHT_PX)}px`;
       if (following) scroller.scrollTop = track.offsetHeight;

@@ -7,7 +7,12 @@ const TONES = {
   warn: ["WallClockExpired", "WriteLimitReached", "waiting", "owed", "retrying", "blocked"],
   bad: ["Aborted", "Damaged", "failed", "refused", "gave up"],
 };
-const UNITS = [["day", 86400], ["hour", 3600], ["minute", 60], ["second", 1]];
+const UNITS = [
+  ["day", 86400],
+  ["hour", 3600],
+  ["minute", 60],
+  ["second", 1],
+];
 const CLOCK = new Intl.DateTimeFormat("en-GB", {
   hour: "2-digit",
   minute: "2-digit",
@@ -30,12 +35,20 @@ export function ago(at) {
 }
 
 export function badge(state) {
-  const spaced = state.replace(/(?<=[a-z])[A-Z]/g, (letter) => ` ${letter.toLowerCase()}`);
-  return span(`badge ${tone(state)}`, spaced);
+  const words = state.replace(/(?<=[a-z])[A-Z]/g, (letter) => ` ${letter.toLowerCase()}`);
+  return span(`badge ${tone(state)}`, words);
 }
 
-export const headline = (row) => [
-  row.agent && span("who", row.agent),
-  span(`verb ${row.kind}`, row.verb),
-  row.region && span("chip", row.region),
-];
+export const spaced = (...parts) =>
+  parts
+    .flat()
+    .filter(Boolean)
+    .flatMap((part) => [part, " "]);
+
+export const headline = (row, ...more) =>
+  spaced(
+    row.agent && span("who", row.agent),
+    span(`verb ${row.kind}`, row.verb),
+    row.region && span("chip", row.region),
+    more,
+  );

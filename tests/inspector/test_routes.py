@@ -1,0 +1,154 @@
+"""What the page asks for, over real HTTP."""
+
+import sys
+from contextlib import asynccontextmanager
+
+import pytest
+
+from blackboard import SqliteStore, delete_board
+from blackboard.core.agenda import Agenda
+from blackboard.core.state import BoardState
+from blackboard.history.log import FoldedLog
+from blackboard.http import BearerTokens, Credential
+from blackboard.inspector import create_inspector
+from blackboard.inspector.routes import ROUTES
+from blackboard.inspector.shelf import MAX_FOLDED_BOARDS, Shelf
+from tests.history.boards import numbered
+from tests.http.by_hand import bearer, plain_client
+from tests.http.serving import serving
+from tests.inspector.boards import incident, large, onboarding
+
+BOARD_PATHS = [route.path for route in ROUTES if route.path != "/api/boards"]
+
+
+@asynccontextmanager
+async def client(store, **options):
+    async with serving(create_inspector(store, **options)) as url, plain_client(url) as http:
+        yield http
+
+
+async def ask(http, route, **query):
+    response = await http.get(f"/api/{route}", params={"board": "case", **query})
+    assert response.status_code == 200, response.text
+    return response.json()
+
+
+async def test_who_is_owed_at_each_sequence_is_what_the_agenda_said_then(store):
+    await incident(store)
+    log, events = await FoldedLog.open(store, "case"), []
+    log.on_fold = events.extend
+    await log.catch_up()
+    state = BoardState()
+    agenda = Agenda(state)
+    async with client(store) as http:
+        for event in events:
+            state.apply(event)
+            shown = (await ask(http, "agents", at=event.sequence))["agents"]
+            assert {
+                row["name"]: (
+                    {debt["region"] for debt in row["owed"]},
+                    row["standing"] == "gave up",
+                )
+                for row in shown
+                if row["standing"] != "caught up"
+            } == {
+                name: (agenda.notification("case", name).regions, debt.gave_up)
+                for name, debt in agenda.debts().items()
+            }
+    assert set(agenda.debts()) == {"archive", "auditor"}
+
+
+async def test_every_route_takes_only_a_viewer_of_that_board_and_changes_nothing(store):
+    await numbered(store, 3)
+    tokens = {
+        "viewer": Credential(None, ["case"]),
+        "other": Credential(None, ["other"]),
+        "agent": Credential("w", None),
+    }
+    async with client(store, authenticate=BearerTokens(tokens)) as http:
+        for path in BOARD_PATHS:
+            address = f"{path}?board=case&region=notes"
+            answers = [await http.get(address, headers=bearer(name)) for name in [*tokens, "x"]]
+            assert [answer.status_code for answer in answers] == [200, 403, 403, 401]
+            assert (await http.post(address, headers=bearer("viewer"))).status_code == 405
+        page = await http.get("/")
+    assert page.status_code == 200
+    assert page.headers["content-security-policy"].startswith("default-src 'none'; ")
+    assert [board.head for board in await store.list_boards()] == [3]
+
+
+async def test_with_no_authentication_it_answers_only_to_the_hosts_it_was_given(store):
+    async with client(store, allowed_hosts=["boards.test"]) as http:
+        for host, status in ("boards.test", 200), ("other.test", 403):
+            assert (await http.get("/api/boards", headers={"Host": host})).status_code == status
+
+
+@pytest.mark.parametrize(
+    ("address", "status"),
+    [
+        ("rows?board=case&offset=-1", 400),
+        ("rows?board=case&offset=9007199254740992", 200),
+        ("event?board=case&at=0", 400),
+        ("event?board=case&at=x", 400),
+        ("event?board=case&at=99", 200),
+        ("entries?board=case&region=absent", 404),
+        ("summary?board=%00", 404),
+        ("summary", 400),
+    ],
+)
+async def test_an_odd_query_gets_a_plain_answer(store, address, status):
+    await numbered(store, 3)
+    async with client(store) as http:
+        assert (await http.get(f"/api/{address}")).status_code == status
+
+
+async def test_the_list_of_boards_and_a_regions_entries_come_in_pages(store, monkeypatch):
+    monkeypatch.setattr("blackboard.inspector.routes.PAGE_BOARDS", 2)
+    for name in "ant", "bee", "case":
+        await large(store, 30, 1, name)
+    async with client(store) as http:
+        pages = [
+            await ask(http, "boards", **query) for query in ({}, {"after": "bee"}, {"text": "A"})
+        ]
+        entries = (await ask(http, "entries", region="notes", at=28, offset=20))["entries"]
+    assert [([board["board_id"] for board in page["boards"]], page["more"]) for page in pages] == [
+        (["ant", "bee"], True),
+        (["case"], False),
+        (["ant", "case"], False),
+    ]
+    assert [entry["sequence"] for entry in entries] == [8, 7, 6, 5, 4, 3]
+
+
+async def test_only_the_boards_last_looked_at_stay_folded_and_a_reused_id_starts_afresh(store):
+    shelf, folded = Shelf(store), []
+    for number in range(MAX_FOLDED_BOARDS + 1):
+        await numbered(store, 4, str(number))
+        folded.append(await shelf.current(str(number)))
+    assert await shelf.current("1") is folded[1]
+    assert await shelf.current("0") is not folded[0]
+    await delete_board(store, "1")
+    await numbered(store, 3, "1")
+    assert (await shelf.current("1")).head == 3
+
+
+async def test_it_never_creates_a_database(tmp_path):
+    async with client(SqliteStore(tmp_path / "absent.db")) as http:
+        assert (await http.get("/api/summary?board=case")).status_code == 404
+        assert await ask(http, "boards") == {"boards": [], "more": False}
+    assert list(tmp_path.iterdir()) == []
+
+
+async def test_a_plan_board_reads_at_every_sequence_and_without_the_extra(tmp_path, monkeypatch):
+    onboarding(tmp_path / "b.db")
+    async with SqliteStore(tmp_path / "b.db") as store, client(store) as http:
+        head = (await ask(http, "summary", board="onboarding"))["head"]
+        for at in range(1, head + 1):
+            plan = await ask(http, "plan", board="onboarding", at=at)
+            assert (await ask(http, "event", board="onboarding", at=at))["row"]["sequence"] == at
+        assert plan["nodes"][-1]["state"] == "delivered"
+        for name in [name for name in sys.modules if name.startswith("blackboard.plans")]:
+            monkeypatch.delitem(sys.modules, name)
+        monkeypatch.setitem(sys.modules, "jsonschema", None)
+        assert "'plans' extra" in (await ask(http, "plan", board="onboarding"))["unavailable"]
+        chain = (await ask(http, "event", board="onboarding", at=head - 2))["chain"]
+        assert [link["row"]["sequence"] for link in chain["links"]] == [head - 2]
