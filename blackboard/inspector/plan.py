@@ -23,7 +23,6 @@ NOT_A_PLAN = BlackboardError, msgspec.ValidationError, LookupError, TypeError, A
 class Dropped(Struct):
     attempt: int
     sequence: int
-    writes: int
     faults: list[str]
     more_faults: int
 
@@ -84,9 +83,7 @@ def _view(result: "PlanResult") -> PlanView:
     for each in result.dropped:
         faults = [_sentence(fault) for fault in each.faults[:MAX_FAULTS]]
         more = len(each.faults) - len(faults)
-        dropped[each.node].append(
-            Dropped(each.attempt, each.sequence, len(each.writes), faults, more)
-        )
+        dropped[each.node].append(Dropped(each.attempt, each.sequence, faults, more))
     nodes = [
         PlanNode(
             name,

@@ -62,7 +62,7 @@ export function createPlan(board) {
   }
 
   function describe({ id, job, reason, dropped, dropped_count }) {
-    const attempt = ({ attempt, sequence, writes, faults, more_faults }) =>
+    const attempt = ({ attempt, sequence, faults, more_faults }) =>
       button(
         {
           class: "attempt",
@@ -70,7 +70,7 @@ export function createPlan(board) {
           onclick: () => board.jump(sequence),
         },
         h("b", {}, `Attempt ${attempt} dropped`),
-        span("hint", ` with ${plural(writes, "write")}, at #${sequence}`),
+        span("hint", ` at #${sequence}`),
         faults.map((fault) => span("fault", fault)),
         more_faults > 0 && span("hint", `and ${plural(more_faults, "more fault")}`),
       );
