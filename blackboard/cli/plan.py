@@ -75,7 +75,6 @@ def run(
     from blackboard.cli.plan_status import LiveStatus, exit_code, say_outcome
     from blackboard.cli.plan_workers import import_crew
     from blackboard.plans import run_plan
-    from blackboard.plans.checking import require_sound
 
     loaded = _load(file)
     board = Path(file).stem if board is None else board
@@ -83,24 +82,22 @@ def run(
     # With --json, the live status and the application's prints stay out of the result.
     with _problems_listed(loaded), redirect_stdout(sys.stderr) if as_json else nullcontext():
         crew = import_crew(workers, loaded.plan)
-        require_sound(list(crew.gaps(loaded.plan)))
         running = partial(
             run_plan,
             loaded.plan,
             store=open_store(store),
             board_id=board,
-            workers=crew.workers,
-            sources=crew.sources,
-            tools=crew.tools,
-            checks=crew.checks,
             max_parallel=parallel,
             gate_timeout=0 if no_wait else None,
             on_status=live,
+            **crew,
         )
         with warnings.catch_warnings():
             # These were printed above, with their lines.
             warnings.filterwarnings("ignore", r"plan\S*: warning: ")
             result = anyio.run(running)
+    if result.complete and not live.has_spoken:
+        complain(f"board {board!r} was already complete; to run afresh, give another --board")
     if as_json:
         say_json(result)
     else:
@@ -136,7 +133,7 @@ def approve(
     gate: Annotated[
         str | None,
         typer.Argument(
-            metavar="[GATE]",
+            metavar="GATE",
             help="The node behind it, or 'parent->child' in quotes. Needed if several wait.",
         ),
     ] = None,

@@ -32,6 +32,10 @@ class LiveStatus:
         self._board = board
         self._last: dict[str, NodeStatus] = {}
 
+    @property
+    def has_spoken(self) -> bool:
+        return bool(self._last)
+
     def __call__(self, node: str, status: NodeStatus) -> None:
         before = self._last.get(node, NodeStatus())
         self._last[node] = status
@@ -48,7 +52,8 @@ class LiveStatus:
             is_delivery = (edge.parent, edge.child, status.state) == (node, ROOT, "done")
             if (holds_node and edge.name in status.reason) or is_delivery:
                 command = _approval(self._store, self._board, edge.name)
-                say((f"{'':{self._width}}    {command}", "dim"))
+                remark = "it delivers once approved: " if is_delivery else ""
+                say((f"{'':{self._width}}    {remark}{command}", "dim"))
 
     def _line(self, node: str, state: str, style: Style, note: str) -> None:
         say(f"{node:{self._width}}  ", (state, style), f": {note}" if note else "")

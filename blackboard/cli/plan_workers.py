@@ -8,19 +8,18 @@ from typing import Any
 from blackboard import ArgumentError
 from blackboard.cli.rules_option import _import
 from blackboard.plans import Plan
-from blackboard.plans.crew import Crew
 
 
-def import_crew(reference: str, plan: Plan) -> Crew:
-    """The module's dicts. Without `workers` or `checks`, functions are found by their names."""
+def import_crew(reference: str, plan: Plan) -> dict[str, Any]:
+    """Arguments for `run_plan`. Without `workers` or `checks`, functions are found by name."""
     module = _module(reference)
     checks = [node.check for node in plan.nodes] + [e.guard.check for e in plan.edges if e.guard]
-    return Crew(
-        getattr(module, "workers", _functions(module, [node.id for node in plan.nodes])),
-        getattr(module, "sources", {}),
-        getattr(module, "tools", {}),
-        getattr(module, "checks", _functions(module, [name for name in checks if name])),
-    )
+    return {
+        "workers": getattr(module, "workers", _functions(module, [node.id for node in plan.nodes])),
+        "sources": getattr(module, "sources", {}),
+        "tools": getattr(module, "tools", {}),
+        "checks": getattr(module, "checks", _functions(module, [name for name in checks if name])),
+    }
 
 
 def _functions(module: ModuleType, names: list[str]) -> dict[str, Any]:

@@ -4,11 +4,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-import msgspec
-
-from blackboard.plans.checking import check_plan, require_sound
+from blackboard.plans.checking import check_plan, frozen_copy, require_sound
 from blackboard.plans.graph import Graph
-from blackboard.plans.layout import as_json
 from blackboard.plans.markdown import bullets, table, text
 from blackboard.plans.prompts import exit_conditions
 from blackboard.plans.spec import ROOT, Edge, Node, Plan
@@ -57,7 +54,7 @@ def plan_mermaid(plan: Plan) -> str:
 def _checked(plan: Plan) -> Plan:
     """The sound plan, with its functions replaced by their names."""
     require_sound(check_plan(plan))
-    return msgspec.convert(as_json(plan), Plan)
+    return frozen_copy(plan)
 
 
 def _tree(graph: Graph) -> Iterator[str]:

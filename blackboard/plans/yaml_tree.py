@@ -15,6 +15,7 @@ MOST_CHARACTERS = 2_000_000
 _STANDARD_TAG = re.compile(r"!|tag:yaml\.org,2002:(str|int|float|bool|null|seq|map|merge)")
 _BLANKS = re.compile(r"[ \t]+")
 _INDENTATION = re.compile(r"[^\S\n]*")
+_ODD_SPACE = re.compile(r"(?<=[:-])[^\S \t\n]")
 _QUOTE_IT = "if this is text, put it in quotes"
 
 
@@ -69,11 +70,12 @@ class _Composer(yaml.SafeLoader):
     def __init__(self, text: str, lines: Lines) -> None:
         super().__init__(text)
         self._text = text
+        self._in_plain_text = False
         self._lines = lines
         self._depth = self._values = self._characters = 0
         self._sizes: dict[yaml.Node, tuple[int, int]] = {}
 
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         event = self.peek_event()  # type: ignore[no-untyped-call]
         line = self._lines.at(event.start_mark.index)
         is_alias = isinstance(event, yaml.AliasEvent)
@@ -87,23 +89,34 @@ class _Composer(yaml.SafeLoader):
         self._depth -= 1
         if is_alias and node not in self._sizes:
             raise YamlError(f"the alias *{event.anchor} lies inside what it names", line)
-        if node is not None and is_alias:
+        if is_alias:
             self._grow(*self._sizes[node], line)
-        elif node is not None:
+        else:
             self._grow(1, len(node.value) if isinstance(node, yaml.ScalarNode) else 0, line)
             self._sizes[node] = self._values - before[0], self._characters - before[1]
         return node
 
     def scan_to_next_token(self) -> None:
         """YAML allows a tab anywhere but in indentation. PyYAML alone allows none."""
-        super().scan_to_next_token()  # type: ignore[no-untyped-call]
+        super().scan_to_next_token()
         while blanks := _BLANKS.match(self._text, self.index):
             indentation = _INDENTATION.match(self._text, self._lines.start_of(self.index))
             indents = indentation is not None and indentation.end() >= blanks.end()
             if indents and not self.flow_level and self._text[blanks.end()] not in "\n#":
                 return
-            self.forward(len(blanks[0]))  # type: ignore[no-untyped-call]
-            super().scan_to_next_token()  # type: ignore[no-untyped-call]
+            self.forward(len(blanks[0]))
+            super().scan_to_next_token()
+
+    def scan_plain(self) -> Any:
+        self._in_plain_text = True
+        token = super().scan_plain()
+        self._in_plain_text = False
+        return token
+
+    def peek(self, index: int = 0) -> str:
+        """Hides the mark in `{question: Send it?}`, which YAML allows and PyYAML would stop at."""
+        character: str = self.buffer[self.pointer + index]
+        return "q" if character == "?" and self._in_plain_text else character
 
     def _grow(self, values: int, characters: int, line: int) -> None:
         self._values += values
@@ -119,7 +132,8 @@ class _Composer(yaml.SafeLoader):
 def _explained(error: yaml.MarkedYAMLError, text: str, lines: Lines) -> YamlError:
     index = error.problem_mark.index if error.problem_mark else 0
     line = lines.at(index)
-    source = text[lines.start_of(index) :].partition("\n")[0]
+    start = lines.start_of(index)
+    source = text[start:].partition("\n")[0]
     if odd := source[: len(source) - len(source.lstrip())].strip(" "):
         name = "a tab" if odd[0] == "\t" else f"the character U+{ord(odd[0]):04X}"
         return YamlError(f"this line is indented with {name}; YAML needs plain spaces", line)
@@ -128,6 +142,11 @@ def _explained(error: yaml.MarkedYAMLError, text: str, lines: Lines) -> YamlErro
         message += f" ({error.context}, from line {began})"
     if "\t" in source.strip():
         message += "; replace the tab with a space"
+    elif odd_space := _ODD_SPACE.search(text, lines.start_of(max(start - 1, 0)), index + 1):
+        line = lines.at(odd_space.start())
+        message += f"; replace the character U+{ord(odd_space[0]):04X} with a plain space"
+    elif source.startswith("```"):
+        message += "; remove the Markdown fence"
     elif "mapping values" in message:
         message += "; check the indentation, and put any text that holds ': ' in quotes"
     elif re.search("alias|anchor|cannot start any token", f"{error.context} {error.problem}"):
