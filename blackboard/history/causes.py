@@ -1,6 +1,7 @@
 """Why a write was made: the turn that made it, and the writes that woke that turn."""
 
 import heapq
+from typing import TypeAlias
 
 from msgspec import Struct
 
@@ -14,6 +15,8 @@ from blackboard.core.state import BoardState
 from blackboard.history.log import FoldedLog
 from blackboard.history.replay import Progress, fold_through
 from blackboard.stores.base import Store, opened
+
+Step: TypeAlias = tuple[Record, TurnStarted | None, tuple[int, ...]]
 
 
 class Cause(Struct, frozen=True):
@@ -50,12 +53,13 @@ class CauseIndex:
             elif isinstance(event, WriteEvent) and event.turn is not None:
                 self._turn_of[event.sequence] = event.turn
 
-    def explain(self, sequence: int, limit: int | None = None) -> Explanation:
+    def trace(self, sequence: int, limit: int | None = None) -> list[Step]:
+        """The causes, newest first, with their content left undecoded."""
         woken_by: dict[int, tuple[int, ...]] = {}
         seen = {sequence}
         newest_first = [-sequence]
-        causes: list[Cause] = []
-        while newest_first and len(causes) != limit:
+        steps: list[Step] = []
+        while newest_first and len(steps) != limit:
             record = self._write_at(-heapq.heappop(newest_first))
             turn = self._turns.get(self._turn_of.get(record.sequence, 0))
             if turn is not None and turn.sequence not in woken_by:
@@ -63,7 +67,14 @@ class CauseIndex:
                 for earlier in set(woken_by[turn.sequence]) - seen:
                     seen.add(earlier)
                     heapq.heappush(newest_first, -earlier)
-            causes.append(Cause(record.as_change(), turn, woken_by[turn.sequence] if turn else ()))
+            steps.append((record, turn, woken_by[turn.sequence] if turn else ()))
+        return steps
+
+    def explain(self, sequence: int, limit: int | None = None) -> Explanation:
+        causes = [
+            Cause(record.as_change(), turn, woken_by)
+            for record, turn, woken_by in self.trace(sequence, limit)
+        ]
         premises = [
             history.records[version - 1].as_change()
             for history in self._state.regions.values()

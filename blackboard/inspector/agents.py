@@ -78,12 +78,14 @@ class AgentHistory:
         }
         return [Turn(name, turn, self._turn_ends.get(turn)) for name, turn in sorted(found)]
 
-    def standings(self, at: int, offset: int, limit: int) -> tuple[list[AgentRow], int, int]:
+    def standings(
+        self, at: int, only: str, offset: int, limit: int
+    ) -> tuple[list[AgentRow], int, int]:
         """The agents that most need attention, how many there are, and how many are owed."""
         agents = [
             (self._standing(name, agent, at), name, agent)
             for name in self._past
-            if (agent := self._at(name, at))
+            if only in ("", name) and (agent := self._at(name, at))
         ]
         agents.sort(key=lambda entry: _MOST_URGENT_FIRST.index(entry[0]))
         rows = [self._row(*entry, at) for entry in agents[offset : offset + limit]]

@@ -33,8 +33,8 @@ def chain_of(board: FoldedBoard, sequence: int) -> Chain:
     found = cited
     if not by_citation:
         found = [
-            (cause.change.sequence, cause.turn.sequence if cause.turn else None, cause.woken_by)
-            for cause in board.causes.explain(sequence, MAX_CAUSES).causes
+            (record.sequence, turn.sequence if turn else None, woken_by)
+            for record, turn, woken_by in board.causes.trace(sequence, MAX_CAUSES)
         ]
     shown = {write for write, _, _ in found}
     links = [

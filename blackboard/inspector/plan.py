@@ -37,10 +37,17 @@ class PlanNode(Struct):
     dropped: list[Dropped] = []
 
 
+class PlanGate(Struct):
+    state: str
+    question: str
+    by: str = ""
+    reason: str = ""
+
+
 class PlanEdge(Struct):
     parent: str
     child: str
-    gate: str | None
+    gate: PlanGate | None
 
 
 class PlanView(Struct):
@@ -105,12 +112,14 @@ def _view(result: "PlanResult") -> PlanView:
     return PlanView(_sentence(result.plan.mission), nodes, edges)
 
 
-def _gate(gate: "GateStatus | None") -> str | None:
+def _gate(gate: "GateStatus | None") -> PlanGate | None:
     if gate is None:
         return None
-    if gate.decision is None:
-        return "waiting" if gate.reached else "pending"
-    return "approved" if gate.decision.approved else "refused"
+    question, decision = _sentence(gate.question), gate.decision
+    if decision is None:
+        return PlanGate("waiting" if gate.reached else "pending", question)
+    state = "approved" if decision.approved else "refused"
+    return PlanGate(state, question, shortened(decision.by), _sentence(decision.reason))
 
 
 def _sentence(text: str) -> str:

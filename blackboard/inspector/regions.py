@@ -27,13 +27,14 @@ class RegionView(Struct):
 
 
 def region_view(history: RegionHistory, at: int, offset: int, limit: int) -> RegionView:
-    """Keys come in order of name, and anything else newest first."""
+    """Newest first, so that the change at `at` is always among the first few."""
     if isinstance(history, KeysHistory):
         present = [
             record
-            for key in sorted(history.by_key)
+            for key in history.by_key
             if (record := history.latest(key, at)) and (record.held.state or record.claim)
         ]
+        present.sort(key=lambda record: -record.sequence)
         entries = [_key_entry(record) for record in present[offset : offset + limit]]
         return RegionView(history.name, history.kind, len(present), entries)
     count = count_through(history.records, at)

@@ -133,7 +133,7 @@ async def _entries(board: FoldedBoard, query: Query, at: int) -> object:
 
 
 async def _agents(board: FoldedBoard, query: Query, at: int) -> object:
-    rows, total, owed = board.agents.standings(at, query.offset, MAX_LISTED)
+    rows, total, owed = board.agents.standings(at, query.agent, query.offset, MAX_LISTED)
     return {"total": total, "owed": owed, "agents": rows}
 
 
@@ -149,6 +149,8 @@ async def _event(board: FoldedBoard, query: Query, at: int) -> object:
         return found
     if isinstance(record, KeyRecord) and record.operation != "put":
         found["key_holds"] = shortened(indented(held_json(record.held)), PART_CHARACTERS)
+    if isinstance(record, KeyRecord) and record.claim:
+        found["claim"] = {"holder": record.claim.holder, "expires_at": record.claim.expires_at}
     found["chain"] = chain_of(board, at)
     return found
 

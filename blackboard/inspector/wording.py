@@ -17,7 +17,7 @@ _KEY_VERBS = {
     "claim": "claimed",
     "renew": "renewed its claim on",
     "release": "released",
-    "expire": "claim ran out on",
+    "expire": "A claim ran out on",
 }
 
 

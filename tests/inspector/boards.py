@@ -9,6 +9,7 @@ from pathlib import Path
 from blackboard import Agent, Keys, Level, Premise, Write, create_model, events, follow
 from blackboard.history.commits import FIRST_DIGEST, new_commit_id, seal
 from blackboard.history.writing import new_board
+from blackboard.plans import Edge, Gate, Node, Plan, refuse, run_plan
 
 ONBOARDING = Path(__file__).parents[2] / "docs/examples/onboarding/run.py"
 MARKUP = "<b id=bold>bold</b>"
@@ -74,6 +75,37 @@ async def large(store, count, agents, board_id="large"):
             commit = seal(batch, new_commit_id(), digest, True, None)
             await store.append(incarnation, commit)
             digest = commit.digest
+
+
+async def stuck_plan(store):
+    """One node is done, one has failed and blocks another, and two lie behind gates."""
+
+    async def work(attempt):
+        if "Crasher" in attempt.prompt:
+            raise RuntimeError("overloaded")
+        attempt.write("open_questions", "Why?")
+
+    shared = ["open_questions"]
+    gate = Gate(approval=True, question=MARKUP)
+    plan = Plan(
+        mission="Ship it.",
+        success=["legal", "prices", "memo"],
+        nodes=[
+            Node(id="reader", role="Reader", job="Ask.", writes=shared),
+            Node(id="lawyer", role="Lawyer", job="Check.", reads=shared, writes=["legal"]),
+            Node(id="pricer", role="Pricer", job="Price.", reads=shared, writes=["prices"]),
+            Node(id="crasher", role="Crasher", job="Fail.", writes=shared, attempts=2),
+            Node(id="writer", role="Writer", job="Write.", reads=shared, writes=["memo"]),
+        ],
+        edges=[
+            Edge(parent="reader", child="lawyer", payload=shared, gate=gate),
+            Edge(parent="reader", child="pricer", payload=shared, gate=Gate(approval=True)),
+            Edge(parent="crasher", child="writer", payload=shared),
+        ],
+    )
+    workers = {node.id: work for node in plan.nodes}
+    await run_plan(plan, store=store, board_id="stuck", workers=workers, gate_timeout=0)
+    await refuse(store, "stuck", "pricer", by="finance", reason="too early")
 
 
 def onboarding(path):

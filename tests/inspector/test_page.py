@@ -10,12 +10,12 @@ from playwright.async_api import async_playwright, expect
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
-from blackboard import InMemoryStore, Level, SqliteStore, create_model, delete_board, replay
+from blackboard import Agent, InMemoryStore, Level, SqliteStore, create_model, delete_board, replay
 from blackboard.http import BearerTokens, Credential
 from blackboard.inspector import create_inspector
 from tests.history.boards import notes, numbered, sql
 from tests.http.serving import serving
-from tests.inspector.boards import MARKUP, incident, large, onboarding
+from tests.inspector.boards import MARKUP, incident, large, onboarding, stuck_plan
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 QUIET = [
@@ -234,12 +234,45 @@ async def test_a_plan_shows_its_graph_its_dropped_attempt_and_what_a_claim_rests
     states = page.locator(".node .state")
     await expect(states).to_have_text(["done", "done", "done", "done", "delivered"])
     await expect(page.locator(".attempt")).to_contain_text("makes a claim with no citation")
+    await expect(page.locator(".node").last).to_be_in_viewport(ratio=1)
     await page.locator(".attempt").click()
     await expect(states).to_have_text(["done", "done", "running", "pending", "pending"])
     flag = (await replay(store, "onboarding")).read_level("flags")[0]
     await page.get_by_role("slider").fill(str(flag.sequence))
     cited = sorted(flag.content["related_facts"], key=lambda id: -int(id[1:]))
     await expect(page.locator(".causes code")).to_contain_text([f'"id":"{id}"' for id in cited])
+
+
+async def test_a_stuck_plan_says_what_failed_what_a_gate_asks_and_who_refused_one(visit, store):
+    await stuck_plan(store)
+    page = await visit("board=stuck")
+    await expect(page.locator(".attempt b")).to_have_text(
+        ["Attempt 2 dropped", "Attempt 1 dropped"]
+    )
+    await expect(page.locator(".gate.warn, .gate.bad .sign")).to_have_count(2)
+    for node, says in [
+        ("writer", "blocked its parent crasher"),
+        ("lawyer", f"Gate from reader waiting {MARKUP}"),
+        ("pricer", "Gate from reader refused by finance: too early"),
+    ]:
+        await page.locator(f".node[data-key={node}]").click()
+        await expect(page.locator(".about")).to_contain_text(says)
+
+
+async def test_many_regions_and_agents_come_in_pages_and_a_filter_finds_one(visit, store):
+    regions = [Level(f"r{n}") for n in range(110)]
+    agents = [Agent(f"a{n}", subscribes_to=["r0"]) for n in range(60)]
+    async with create_model(board_id="many", store=store, regions=regions, agents=agents):
+        page = await visit("board=many")
+    await expect(page.get_by_role("button", name="Next", exact=True)).to_be_in_viewport()
+    await card(page, "r49").scroll_into_view_if_needed()
+    await page.get_by_role("button", name="Next", exact=True).click()
+    await expect(page.locator(".pager")).to_contain_text("51\N{EN DASH}100 of 110")
+    await expect(card(page, "r50")).to_be_in_viewport()
+    await page.get_by_role("slider").fill("3")
+    await expect(page.locator("article h3")).to_have_text(["r0", "r1"])
+    await page.goto(page.url.partition("#")[0] + "#board=many&tab=owed&agent=a59")
+    await expect(page.locator("article h3")).to_have_text(["a59"])
 
 
 async def test_the_page_asks_for_a_viewers_token_and_keeps_it_out_of_every_address(visit, store):

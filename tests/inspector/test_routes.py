@@ -2,11 +2,13 @@
 
 import sys
 from contextlib import asynccontextmanager
+from datetime import datetime, timedelta
 
 import pytest
 
-from blackboard import SqliteStore, delete_board
+from blackboard import Keys, SqliteStore, attach_model, create_model, delete_board, fork, open_store
 from blackboard.core.agenda import Agenda
+from blackboard.core.histories import Record
 from blackboard.core.state import BoardState
 from blackboard.history.log import FoldedLog
 from blackboard.http import BearerTokens, Credential
@@ -152,3 +154,33 @@ async def test_a_plan_board_reads_at_every_sequence_and_without_the_extra(tmp_pa
         assert "'plans' extra" in (await ask(http, "plan", board="onboarding"))["unavailable"]
         chain = (await ask(http, "event", board="onboarding", at=head - 2))["chain"]
         assert [link["row"]["sequence"] for link in chain["links"]] == [head - 2]
+
+
+async def test_a_forked_and_reopened_board_shows_the_last_changed_key_and_its_claim(
+    store_url, clock
+):
+    async with open_store(store_url) as store, client(store) as http:
+        keys = {"jobs": dict.fromkeys("abcde", 0)}
+        options = {"store": store, "clock": clock}
+        async with create_model(board_id="first", regions=[Keys("jobs")], keys=keys, **options):
+            await fork(store, "first", "case")
+        assert (await ask(http, "summary"))["outcome"] == "Aborted"
+        async with attach_model(board_id="case", **options) as model:
+            token = await model.control.as_agent("worker").keys("jobs").claim("d", lease=60)
+        assert (await ask(http, "summary"))["outcome"] is None
+        verbs = [row["verb"] for row in (await ask(http, "rows"))["rows"]]
+        assert verbs[-4:] == ["Forked", "Run ended", "Run opened", "claimed"]
+        newest = (await ask(http, "regions"))["regions"][0]["entries"][0]
+        assert (newest["key"], newest["flags"]) == ("d", ["claimed by worker"])
+        event = await ask(http, "event", at=token)
+    until, at = map(datetime.fromisoformat, (event["claim"]["expires_at"], event["row"]["at"]))
+    assert until - at == timedelta(seconds=60)
+
+
+async def test_picking_a_write_decodes_none_of_its_causes(store, monkeypatch):
+    await incident(store)
+    monkeypatch.delattr(Record, "as_change")
+    async with client(store) as http:
+        [report] = (await ask(http, "entries", region="reports"))["entries"]
+        chain = (await ask(http, "event", at=report["sequence"]))["chain"]
+    assert [link["row"]["region"] for link in chain["links"]] == ["reports", "findings", "signals"]

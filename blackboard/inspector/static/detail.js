@@ -65,6 +65,7 @@ export function createDetail(board) {
         h("h2", { class: "what" }, headline(row, !explains && event.note)),
         h("p", { class: "hint" }, `#${row.sequence} · ${date(row.at)}, ${clock(row.at)}`),
         explains && h("p", { class: `full-note ${row.kind}` }, event.note),
+        event.claim && h("p", { class: "hint" }, claimed(event.claim)),
         event.content.length > 0 && content(row.sequence, event.content),
         event.key_holds && [
           h("h3", {}, "The key now holds"),
@@ -75,6 +76,9 @@ export function createDetail(board) {
     },
   };
 }
+
+const claimed = ({ holder, expires_at: until }) =>
+  `Claimed by ${holder} until ${date(until)}, ${clock(until)}`;
 
 function coloured(json) {
   const colour = (text) => span(text.endsWith(":") ? "json-key" : "json-text", text);

@@ -14,7 +14,8 @@ export function layLanes(summary, rows, available) {
   const fixed = summary.lanes && summary.lanes.length * NARROWEST_LANE_PX <= room;
   const inView = () => [...new Set(rows.map((row) => row?.agent).filter(Boolean))].sort();
   const names = fixed ? summary.lanes : inView();
-  const pitch = Math.min(WIDEST_LANE_PX, room / Math.max(1, names.length));
+  // The lanes in view spread over a constant width, so the rows' text stays put while scrolling.
+  const pitch = Math.min(fixed ? WIDEST_LANE_PX : room, room / Math.max(1, names.length));
   const hueOf = (name) =>
     [...name].reduce((sum, letter) => (sum * 31 + letter.codePointAt(0)) >>> 0, 0);
   const byName = new Map(

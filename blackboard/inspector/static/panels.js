@@ -15,17 +15,23 @@ export function createPanels(board) {
 
   async function show(view) {
     latest = view;
-    const { at, region } = view;
+    const { at, region, agent } = view;
     const tab = view.tab === "owed" ? "owed" : "";
-    if (tab !== shown.tab || region !== shown.region) offset = 0;
-    const wanted = { at, tab, region, offset, opened: [...opened].join() };
+    if (tab !== shown.tab || region !== shown.region || agent !== shown.agent) offset = 0;
+    const wanted = { at, tab, region, agent, offset, opened: [...opened].join() };
     if (JSON.stringify(wanted) === JSON.stringify(shown)) return;
     const [agents, regions] = await Promise.all([
-      board.ask("agents", { at, offset: tab ? offset : 0 }),
+      board.ask("agents", { at, agent, offset: tab ? offset : 0 }),
       tab ? null : board.ask("regions", { at, region, offset }),
     ]);
     await Promise.all((regions?.regions ?? []).map((each) => extend(each, at)));
     if (view !== latest) return;
+    const { total } = regions ?? agents;
+    if (offset && offset >= total) {
+      offset = 0;
+      return show(view);
+    }
+    if (tab !== shown.tab || offset !== shown.offset) body.scrollTop = 0;
     shown = wanted;
     const choice = (name, ...label) =>
       button(
@@ -45,12 +51,8 @@ export function createPanels(board) {
     const cards = tab
       ? agents.agents.map(agentCard)
       : regions.regions.map((each) => regionCard(each, at));
-    const none = tab ? "No agent has joined yet." : "No region to show at this point.";
-    fill(
-      body,
-      cards.length ? cards : h("p", { class: "hint" }, none),
-      pager((regions ?? agents).total),
-    );
+    const none = tab ? "No agent to show at this point." : "No region to show at this point.";
+    fill(body, cards.length ? cards : h("p", { class: "hint" }, none), pager(total));
   }
 
   const again = () => show({ ...latest }).catch(board.fail);
@@ -63,7 +65,8 @@ export function createPanels(board) {
   }
 
   function pager(total) {
-    if (total <= PAGE && !offset) return null;
+    if (total <= PAGE) return null;
+    const last = Math.min(offset + PAGE, total);
     const turn = (by, label) => {
       const onclick = () => {
         offset += by;
@@ -74,9 +77,9 @@ export function createPanels(board) {
     return h(
       "div",
       { class: "pager" },
-      span("hint", `${number(total)} in all`),
+      span("hint", `${number(offset + 1)}–${number(last)} of ${number(total)}`),
       offset > 0 && turn(-PAGE, "Previous"),
-      offset + PAGE < total && turn(PAGE, "Next"),
+      last < total && turn(PAGE, "Next"),
     );
   }
 

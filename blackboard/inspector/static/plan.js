@@ -2,10 +2,12 @@
 import { button, fill, h, span, svg } from "./dom.js";
 import { badge, plural, tone } from "./words.js";
 
-const NODE = { width: 150, height: 48 };
+const NODE = { narrowest: 120, widest: 190, height: 48 };
 const GAP = { x: 34, y: 10 };
+const PADDING_PX = 32;
+const GATE_SIGNS = { approved: "M-3 0l2 2.5l4 -5", refused: "M-2.5 -2.5l5 5m0 -5l-5 5" };
 
-export function createPlan(board) {
+export function createPlan(board, signal) {
   const mission = span("hint");
   const graph = h("div", { class: "graph" });
   const about = h("div", { class: "about" });
@@ -23,20 +25,27 @@ export function createPlan(board) {
   function draw() {
     mission.textContent = mission.title = plan.mission ?? plan.unavailable;
     if (plan.unavailable) return;
-    const { places, routes, width, height } = arrange(plan);
-    const node =
-      plan.nodes.find(({ id }) => id === chosen) ?? plan.nodes.find((n) => n.dropped_count);
-    const wires = svg("svg", { width, height, "aria-hidden": "true" }, routes.map(wire));
+    const { places, routes, width, height } = arrange(plan, element.clientWidth - PADDING_PX);
+    const node = plan.nodes.find(({ id }) => id === chosen) ?? mostUrgent(plan);
+    // The chosen node's edges are drawn last, and so on top, and the gates above them all.
+    const isNear = ({ parent, child }) => [parent, child].includes(node?.id);
+    routes.sort((one, other) => isNear(one) - isNear(other));
+    const wires = svg(
+      "svg",
+      { width, height, "aria-hidden": "true" },
+      routes.map((route) => svg("g", { class: isNear(route) && "near" }, wire(route))),
+      routes.map(gateMark),
+    );
     const cards = plan.nodes.map((each) => card(each, places.get(each.id), each === node));
     fill(graph, h("div", { style: { width: `${width}px`, height: `${height}px` } }, wires, cards));
     fill(about, node && describe(node));
   }
 
-  function card({ id, role, state, dropped_count }, { x, y }, pressed) {
+  function card({ id, role, state, dropped_count }, { x, y, width }, pressed) {
     const style = {
       left: `${x}px`,
       top: `${y}px`,
-      width: `${NODE.width}px`,
+      width: `${width}px`,
       height: `${NODE.height}px`,
     };
     const onclick = () => {
@@ -61,7 +70,7 @@ export function createPlan(board) {
     );
   }
 
-  function describe({ id, job, reason, dropped, dropped_count }) {
+  function describe({ id, job, state, reason, dropped, dropped_count }) {
     const attempt = ({ attempt, sequence, faults, more_faults }) =>
       button(
         {
@@ -78,13 +87,21 @@ export function createPlan(board) {
     const earlier = dropped_count - dropped.length;
     return [
       h("p", {}, h("b", {}, id), " ", span("hint", job)),
-      reason && h("p", {}, reason),
-      gates.map((edge) => h("p", {}, `Gate from ${edge.parent} `, badge(edge.gate))),
+      reason && h("p", {}, badge(state), " ", reason),
+      gates.map(gateLine),
+      dropped.toReversed().map(attempt),
       earlier > 0 &&
         h("p", { class: "hint" }, `${plural(earlier, "earlier attempt")} in the audit region`),
-      dropped.map(attempt),
     ];
   }
+
+  let drawnWidth;
+  const resizing = new ResizeObserver(() => {
+    if (plan && element.clientWidth !== drawnWidth) requestAnimationFrame(() => plan && draw());
+    drawnWidth = element.clientWidth;
+  });
+  resizing.observe(element);
+  signal.addEventListener("abort", () => resizing.disconnect());
 
   return {
     element,
@@ -98,18 +115,48 @@ export function createPlan(board) {
   };
 }
 
+/** The node to describe until the reader picks one. */
+function mostUrgent({ nodes, edges }) {
+  const behind = (state) => {
+    const edge = edges.find(({ gate }) => gate?.state === state);
+    return nodes.find(({ id }) => id === edge?.child);
+  };
+  return (
+    nodes.find(({ state }) => state === "failed") ??
+    behind("refused") ??
+    behind("waiting") ??
+    nodes.find((node) => node.dropped_count)
+  );
+}
+
+const gateLine = ({ parent, gate: { state, question, by, reason } }) =>
+  h(
+    "p",
+    { class: "gate-line" },
+    `Gate from ${parent} `,
+    badge(state),
+    by && ` by ${by}`,
+    reason && `: ${reason}`,
+    question && [" ", span("hint", question)],
+  );
+
 /** Put each node one column after its parents. Edges that skip a column run underneath. */
-function arrange({ nodes, edges }) {
+function arrange({ nodes, edges }, available) {
   const places = new Map();
   const columns = [];
   const into = Map.groupBy(edges, (edge) => edge.child);
   for (const { id } of nodes) {
     const parents = (into.get(id) ?? []).map((edge) => places.get(edge.parent)).filter(Boolean);
     const column = Math.max(-1, ...parents.map((parent) => parent.column)) + 1;
-    const place = { column, parents, x: column * (NODE.width + GAP.x), reach: column };
+    const place = { column, parents, reach: column };
     for (const parent of parents) parent.reach = Math.max(parent.reach, column);
     (columns[column] ??= []).push(place);
     places.set(id, place);
+  }
+  const share = Math.floor((available + GAP.x) / columns.length) - GAP.x;
+  const width = Math.max(NODE.narrowest, Math.min(NODE.widest, share));
+  for (const place of places.values()) {
+    Object.assign(place, { x: place.column * (width + GAP.x), width });
   }
   const pitch = NODE.height + GAP.y;
   const tallest = Math.max(...columns.map((column) => column.length));
@@ -134,22 +181,35 @@ function arrange({ nodes, edges }) {
       .map((edge) => ({ ...edge, from: places.get(edge.parent), to: places.get(edge.child) }))
       .filter(({ from, to }) => from && to),
     height: floor + freeUpTo.length * GAP.y,
-    width: columns.length * (NODE.width + GAP.x) - GAP.x,
+    width: columns.length * (width + GAP.x) - GAP.x,
   };
 }
 
-function wire({ from, to, gate }) {
-  const [x, y1, y2] = [from.x + NODE.width, from.y + NODE.height / 2, to.y + NODE.height / 2];
+function wire({ from, to }) {
+  const [x, y1, y2] = [from.x + from.width, from.y + NODE.height / 2, to.y + NODE.height / 2];
   const hop = (start, a, b) =>
     `C${start + GAP.x / 2} ${a} ${start + GAP.x / 3} ${b} ${start + GAP.x - 6} ${b}`;
   const isLong = to.column > from.column + 1;
   const detour = isLong ? `${hop(x, y1, from.track)}H${to.x - GAP.x}` : "";
   const y = isLong ? from.track : y1;
-  const diamond = `M${to.x - GAP.x / 2 - 3} ${(y + y2) / 2 - 7}l7 7l-7 7l-7 -7z`;
   return [
     svg("path", { class: "wire", d: `M${x} ${y1}${detour}${hop(to.x - GAP.x, y, y2)}` }),
     svg("path", { class: "arrow", d: `M${to.x} ${y2}l-6 -3.5v7z` }),
-    gate &&
-      svg("path", { class: `gate ${tone(gate)}`, d: diamond }, svg("title", {}, `Gate: ${gate}`)),
   ];
+}
+
+/** A long edge's gate lies on its track, clear of the edges that cross between two columns. */
+function gateMark({ parent, child, from, to, gate }) {
+  if (!gate) return null;
+  const [x, y] =
+    to.column > from.column + 1
+      ? [to.x - GAP.x - 16, from.track]
+      : [to.x - GAP.x / 2 - 3, (from.y + to.y + NODE.height) / 2];
+  return svg(
+    "g",
+    { class: `gate ${tone(gate.state)}`, transform: `translate(${x} ${y})` },
+    svg("title", {}, `Gate from ${parent} to ${child}: ${gate.state}`),
+    svg("path", { d: "M0 -8L8 0L0 8L-8 0Z" }),
+    GATE_SIGNS[gate.state] && svg("path", { class: "sign", d: GATE_SIGNS[gate.state] }),
+  );
 }
