@@ -12,6 +12,8 @@ from blackboard.core.reader import records_in
 from blackboard.core.state import BoardState
 
 MOST_LINKS = 32
+TIMED_OUT = "its timeout has passed"
+"""The message of a cancellation that is a failure, unlike one because the run has ended."""
 UNOBSERVED = nullcontext()
 
 
@@ -28,10 +30,10 @@ class CommitObserver(Protocol):
 
 class Observer(Protocol):
     def current_trace(self) -> str | None:
-        """The W3C traceparent of the caller's span, if that is being recorded."""
+        """The W3C traceparent of the caller's span, sampled or not."""
 
     def continuing(self, trace: str, /) -> AbstractContextManager[object]:
-        """Act for a remote caller's span, unless something already does."""
+        """Act for another span, unless the current one is already part of its trace."""
 
     def commit(self, board_id: str) -> CommitObserver: ...
 

@@ -1,5 +1,7 @@
 """Spans and metrics. Content, keys, reasons and error messages are never among them."""
 
+import asyncio
+import inspect
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,7 +13,7 @@ from opentelemetry.context import Context
 from opentelemetry.trace import Link, NonRecordingSpan, Span, SpanContext, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from blackboard.control.observer import MOST_LINKS
+from blackboard.control.observer import MOST_LINKS, TIMED_OUT
 from blackboard.control.requests import Request
 from blackboard.core.agents import Notification
 from blackboard.core.decide import writes
@@ -20,11 +22,19 @@ from blackboard.core.results import Conflict, Rejected
 
 _SCOPE = "blackboard"
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30, 300)
+_LONGEST_TRACEPARENT = 512
+# Another package may have installed an API older than the `otel` extra asks for.
+_API_IS_RECENT = (
+    "explicit_bucket_boundaries_advisory"
+    in inspect.signature(metrics.Meter.create_histogram).parameters
+)
 _propagator = TraceContextTextMapPropagator()
 
 
 def configured_observer() -> "OtelObserver | None":
     """None while both providers are the API's own, which record nothing."""
+    if not _API_IS_RECENT:
+        return None
     providers = trace.get_tracer_provider(), metrics.get_meter_provider()
     api = ("opentelemetry.trace", "opentelemetry.metrics")
     if all(type(provider).__module__.startswith(api) for provider in providers):
@@ -59,9 +69,11 @@ class OtelObserver:
         return _traceparent(trace.get_current_span())
 
     def continuing(self, trace_of_caller: str, /) -> AbstractContextManager[object]:
-        if trace.get_current_span().get_span_context().is_valid:
+        caller = _span_context(trace_of_caller)
+        current = trace.get_current_span().get_span_context()
+        if not caller.is_valid or caller.trace_id == current.trace_id:
             return nullcontext()
-        return _within(NonRecordingSpan(_span_context(trace_of_caller)))
+        return _within(NonRecordingSpan(caller))
 
     def commit(self, board_id: str) -> "_Commit":
         return _Commit(self, board_id)
@@ -97,10 +109,10 @@ class _Commit:
         self._span: Span | None = None
 
     def trace_for(self, request: Request) -> str | None:
-        if request.trace is None:
-            return _traceparent(self._started())
-        self._callers[request.trace] = None
-        return request.trace
+        if caller := _if_sampled(request.trace):
+            self._callers[caller] = None
+            return caller
+        return _if_sampled(_traceparent(self._started()))
 
     def landed(self, events: Sequence[Event], requests: Sequence[Request]) -> None:
         observer = self._observer
@@ -120,7 +132,9 @@ class _Commit:
             span = self._started()
             span.set_attribute("blackboard.first_sequence", events[0].sequence)
             span.set_attribute("blackboard.last_sequence", events[-1].sequence)
-            self._callers |= {request.trace: None for request in requests if request.trace}
+            self._callers |= {
+                caller: None for request in requests if (caller := _if_sampled(request.trace))
+            }
         self._end()
 
     def failed(self, error: BaseException) -> None:
@@ -142,6 +156,9 @@ class _Commit:
             for link in _links(list(self._callers)[:MOST_LINKS]):
                 self._span.add_link(link.context)
             self._span.end()
+        # A failure may still be reported after this, and must not end the span twice.
+        self._span = None
+        self._callers.clear()
 
 
 @contextmanager
@@ -155,19 +172,31 @@ def _within(span: Span) -> Iterator[None]:
 
 
 def _mark_failed(span: Span, error: BaseException) -> None:
+    if isinstance(error, asyncio.CancelledError):
+        task = asyncio.current_task()
+        if error.args == (TIMED_OUT,):
+            error = TimeoutError()
+        elif task is None or task.cancelling():
+            span.set_attribute("blackboard.cancelled", True)
+            return
     span.set_attribute("error.type", type(error).__name__)
     span.set_status(StatusCode.ERROR)
 
 
 def _traceparent(span: Span) -> str | None:
     context = span.get_span_context()
-    if not (context.is_valid and context.trace_flags.sampled):
+    if not context.is_valid:
         return None
-    return f"00-{context.trace_id:032x}-{context.span_id:016x}-01"
+    return f"00-{context.trace_id:032x}-{context.span_id:016x}-{context.trace_flags.sampled:02x}"
+
+
+def _if_sampled(traceparent: str | None) -> str | None:
+    """A link to any other would lead nowhere."""
+    return traceparent if traceparent and traceparent.endswith("-01") else None
 
 
 def _span_context(traceparent: str) -> SpanContext:
-    extracted = _propagator.extract({"traceparent": traceparent}, Context())
+    extracted = _propagator.extract({"traceparent": traceparent[:_LONGEST_TRACEPARENT]}, Context())
     return trace.get_current_span(extracted).get_span_context()
 
 

@@ -10,6 +10,7 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.sdk.trace.sampling import ALWAYS_OFF, ALWAYS_ON, Sampler
 from opentelemetry.trace import StatusCode
 from starlette.responses import Response
 
@@ -25,22 +26,37 @@ from blackboard import (
     Reject,
     Rules,
     SqliteStore,
+    StoreUnavailableError,
     Write,
     attach_model,
     create_model,
     follow,
 )
 from blackboard.http import BoardClient, HttpNotifier, create_app
+from tests.faults import FaultyStore
 from tests.http.serving import serving
 
 REGIONS = [Level("questions"), Level("answers")]
+
+
+class AllBut(Sampler):
+    def __init__(self):
+        self.dropped = set()
+
+    def should_sample(self, parent_context, trace_id, name, *rest, **options):
+        sampler = ALWAYS_OFF if name in self.dropped else ALWAYS_ON
+        return sampler.should_sample(parent_context, trace_id, name, *rest, **options)
+
+    def get_description(self):
+        return "all but some names"
 
 
 class Recording:
     def __init__(self):
         self.exporter = InMemorySpanExporter()
         self.reader = InMemoryMetricReader()
-        self.tracing = TracerProvider(shutdown_on_exit=False)
+        self.sampler = AllBut()
+        self.tracing = TracerProvider(self.sampler, shutdown_on_exit=False)
         self.tracing.add_span_processor(SimpleSpanProcessor(self.exporter))
         self.metering = MeterProvider([self.reader], shutdown_on_exit=False)
         self.span = self.tracing.get_tracer("test").start_as_current_span
@@ -125,6 +141,94 @@ async def test_links_cross_http_in_both_directions(recording):
     [turn] = recording.named("blackboard.turn")
     assert linked(turn) == [id_of(request)]
     assert linked(recording.commit_of(answered.sequence)) == [id_of(turn)]
+
+
+@pytest.mark.parametrize("sampled", [True, False])
+async def test_a_turns_writes_are_never_put_down_to_a_span_around_the_application(
+    recording, sampled
+):
+    recording.sampler.dropped = set() if sampled else {"blackboard.turn"}
+    rules = Rules(REGIONS, goal=lambda reader: reader.count("answers") == 2)
+    with recording.span("main"):
+        async with Host(InMemoryStore(), rules=rules) as host, serving(create_app(host)) as url:
+            model = await host.create("b")
+            await model.control.register_agent(ANSWERER)
+            await model.control.write("questions", 1, writer="user")
+            async with BoardClient(url, "b", "far") as far:
+                await far.serve(answer, subscribes_to=["questions"])
+            log = [event async for event in follow(host.store, "b", until_closed=True)]
+    answers = [event for event in log if getattr(event, "turn", None) and hasattr(event, "trace")]
+    commits = [recording.commit_of(event.sequence) for event in answers]
+    expected = recording.named("blackboard.turn") if sampled else commits
+    assert len(answers) == 2
+    assert {int(event.trace.split("-")[2], 16) for event in answers} == set(map(id_of, expected))
+
+
+@pytest.mark.parametrize(
+    "header",
+    ["", "SECRET", f"00-{'0' * 32}-{'0' * 16}-01", f"00-{'a' * 32}-{'b' * 16}-00", "00-" * 5_000],
+    ids=["empty", "no traceparent", "zeros", "not sampled", "huge"],
+)
+async def test_a_write_whose_traceparent_is_of_no_use_takes_its_commits_span(recording, header):
+    async with Host(InMemoryStore(), rules=Rules(REGIONS)) as host:
+        model = await host.create("b")
+        async with serving(create_app(host)) as url, BoardClient(url, "b", "user") as user:
+            user._connection._headers["traceparent"] = header
+            written = await user.write("questions", 1)
+        await model.control.register_agent(ANSWERER)
+        await model.control.drain()
+    [turn], commit = recording.named("blackboard.turn"), recording.commit_of(written.sequence)
+    assert (linked(turn), linked(commit)) == ([id_of(commit)], [])
+
+
+async def test_a_batch_that_loses_a_race_has_one_span_and_counts_once(recording):
+    store = FaultyStore()
+    store.deaf = True
+    async with board(store=store) as first, attach_model(board_id="b", store=store) as second:
+        written = [await m.control.write("questions", 1, writer="user") for m in (first, second)]
+    spans = recording.named("blackboard.commit")
+    assert [span.attributes["blackboard.last_sequence"] for span in spans] == [
+        each.sequence for each in written
+    ]
+    assert [point.value for point in recording.points("blackboard.writes")] == [2]
+
+
+async def test_an_outage_fails_the_commits_span_without_its_message(recording):
+    store = FaultyStore()
+    async with board(store=store) as model:
+        store.fail_next(StoreUnavailableError("SECRET"))
+        with pytest.raises(StoreUnavailableError):
+            await model.control.write("questions", 1, writer="user")
+    [commit] = recording.named("blackboard.commit")
+    assert commit.attributes["error.type"] == "StoreUnavailableError"
+    assert "SECRET" not in commit.to_json()
+
+
+async def test_a_turn_that_the_end_of_its_run_cancels_is_no_error(recording):
+    began = asyncio.Event()
+
+    async def slow(board, note):
+        began.set()
+        await asyncio.Future()
+
+    async with board(agents=[Agent("slow", run=slow, subscribes_to=["questions"])]) as model:
+        await model.control.write("questions", 1, writer="user")
+        await began.wait()
+        await model.control.abort("enough")
+    [turn] = recording.named("blackboard.turn")
+    assert turn.status.status_code is StatusCode.UNSET
+    assert turn.attributes["blackboard.cancelled"] is True
+
+
+async def test_a_meter_provider_alone_counts_and_leaves_no_trace_in_the_log(recording, monkeypatch):
+    monkeypatch.setattr(trace, "get_tracer_provider", trace.ProxyTracerProvider)
+    store = FaultyStore()
+    async with board(store=store, agents=[ANSWERER]) as model:
+        await model.control.write("questions", 1, writer="user")
+        await model.control.settle()
+    log = [event async for event in follow(store, "b", until_closed=True)]
+    assert [event.trace for event in log if hasattr(event, "trace")] == [None, None]
+    assert [point.value for point in recording.points("blackboard.writes")] == [1, 1]
 
 
 async def test_a_pushed_notification_carries_its_span(recording):
