@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from urllib.parse import parse_qsl, quote, unquote, urlencode
 
 from blackboard.core.errors import ArgumentError
+from blackboard.stores.pasted import unwrapped
 
 _URL = re.compile(
     r"(?:jdbc:)?postgres(?:ql)?(?:\+\w+)?://(?:(?P<login>[^/?#]*)@)?(?P<hosts>[^/?#@]*)"
@@ -45,9 +46,7 @@ class Dsn:
 
 def parse_dsn(text: str) -> Dsn:
     """Read a URL or libpq's keywords. No error quotes the text, which may hold a password."""
-    text = text.strip().removeprefix("\ufeff")
-    if text[:1] in ("'", '"') and text.endswith(text[0]):
-        text = text[1:-1]
+    text = unwrapped(text)
     if not text or len(text) > _MAX_CHARACTERS or not text.isprintable():
         raise _malformed()
     if parts := _URL.fullmatch(text):

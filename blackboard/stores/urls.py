@@ -8,6 +8,7 @@ from blackboard.core.errors import ArgumentError, ArgumentTypeError
 from blackboard.stores.base import Store
 from blackboard.stores.memory import InMemoryStore
 from blackboard.stores.mongodb import MongoStore
+from blackboard.stores.pasted import unwrapped
 from blackboard.stores.postgres import PostgresStore
 from blackboard.stores.sqlite import SqliteStore
 
@@ -28,10 +29,7 @@ def open_store(url: str | os.PathLike[str]) -> Store:
         raise ArgumentTypeError(f"a store's URL must be a string, not {type(url).__name__}")
     if url in ("memory:", "memory://", ":memory:"):
         return InMemoryStore()
-    address = url.strip().removeprefix("\ufeff")
-    # Some readers of .env files leave the quotes on.
-    if address[:1] in ("'", '"') and address.endswith(address[0]):
-        address = address[1:-1]
+    address = unwrapped(url)
     parts = _URL.fullmatch(address)
     if parts is None:
         if _LIBPQ_KEYWORDS.match(address):
