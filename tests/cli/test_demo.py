@@ -7,6 +7,7 @@ import sys
 from datetime import datetime, timedelta, timezone
 from importlib.metadata import version
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -160,3 +161,13 @@ def test_being_stopped_in_mid_run_is_quiet(interrupt, code):
         else:
             process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", code)
+
+
+async def test_the_demo_does_not_print_a_password_given_as_a_keyword(postgres_url, capsys):
+    url = urlsplit(postgres_url)
+    password = url.password or "hunter2"
+    keywords = f"host={url.hostname} port={url.port} user={url.username} dbname={url.path[1:]}"
+    await run_demo("sample.log", SAMPLE, f"{keywords} password={password}")
+    printed = capsys.readouterr().out
+    assert f"Replayed from PostgresStore('postgresql://{url.username}@{url.hostname}" in printed
+    assert password not in printed

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from blackboard.cli.demo.findings import Burst, Detection, Entry
 from blackboard.cli.demo.messages import kind
-from blackboard.cli.demo.phrases import counted
+from blackboard.cli.terminal import counted
 
 MIN_ERRORS = 5
 MIN_RATE_RATIO = 3

@@ -17,7 +17,8 @@ from blackboard.cli.demo.findings import (
     Verdict,
 )
 from blackboard.cli.demo.messages import kind, names, shared_words
-from blackboard.cli.demo.phrases import counted, duration
+from blackboard.cli.demo.phrases import duration
+from blackboard.cli.terminal import counted
 
 LIKELY_SCORE = 4
 POSSIBLE_SCORE = 2

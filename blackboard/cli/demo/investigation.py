@@ -1,6 +1,5 @@
 """The demo from end to end: run the agents, print the result, and replay the board."""
 
-import re
 import secrets
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
@@ -13,6 +12,7 @@ from blackboard import (
     Completed,
     InMemoryStore,
     RunLimits,
+    SqliteStore,
     Store,
     create_model,
     follow,
@@ -21,10 +21,9 @@ from blackboard import (
 )
 from blackboard.cli.demo.agents import AGENTS, REGIONS, diagnosed
 from blackboard.cli.demo.findings import LogPage, Source
-from blackboard.cli.demo.phrases import counted
 from blackboard.cli.demo.report import show_report, show_summary
 from blackboard.cli.event_lines import show_event
-from blackboard.cli.terminal import printable, say
+from blackboard.cli.terminal import counted, printable, say
 
 WINDOW_SECONDS = 30 * 60
 LIMITS = RunLimits(wall_clock=timedelta(minutes=10), idle=timedelta(seconds=30))
@@ -52,7 +51,9 @@ async def run_demo(name: str, lines: list[str], store_url: str) -> None:
     async with store if isinstance(store, InMemoryStore) else open_store(store_url) as reopened:
         replayed = await replay(reopened, board_id)
     say()
-    say((f"Replayed from {_without_secrets(store_url)}, with no agent running", "bold"))
+    # A server's address can hold a password, which the store's own name leaves out.
+    place = store_url if isinstance(store, InMemoryStore | SqliteStore) else repr(store)
+    say((f"Replayed from {place}, with no agent running", "bold"))
     _show_replay(replayed, live)
 
 
@@ -107,9 +108,3 @@ def _show_replay(replayed: BoardReader, live: BoardReader) -> None:
     say()
     say(f"  {replayed.sequence:,} events give the same board as the live run, and so:")
     show_summary(replayed)
-
-
-def _without_secrets(url: str) -> str:
-    if "://" not in url or url.startswith("sqlite:"):
-        return url
-    return re.sub(r"(?<=://).*@", "", url).partition("?")[0]

@@ -1,9 +1,4 @@
-"""Counts and durations in words."""
-
-
-def counted(number: int, noun: str, plural: str = "") -> str:
-    """Say "1 error" or "1,200 errors"."""
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+"""Durations in words."""
 
 
 def duration(seconds: int) -> str:

@@ -5,8 +5,8 @@ from datetime import UTC, datetime, timedelta, timezone
 
 from blackboard import BoardReader
 from blackboard.cli.demo.findings import Assessment, Burst, Diagnosis, Entry, Survey, Verdict
-from blackboard.cli.demo.phrases import counted, duration
-from blackboard.cli.terminal import Style, say
+from blackboard.cli.demo.phrases import duration
+from blackboard.cli.terminal import Style, counted, say
 
 _WIDTH = 96
 _VERDICT_STYLES: dict[Verdict, Style] = {

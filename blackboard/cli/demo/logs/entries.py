@@ -9,7 +9,7 @@ from unicodedata import normalize
 from blackboard.cli.demo.findings import Entry, Survey
 from blackboard.cli.demo.logs.records import Record, parse_record
 from blackboard.cli.demo.logs.stamps import DAY, timeline
-from blackboard.cli.demo.phrases import counted
+from blackboard.cli.terminal import counted
 
 MAX_MESSAGE_CHARACTERS = 200
 MAX_SERVICE_CHARACTERS = 64

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import cast
 
 from blackboard.core.errors import FileFormatError
+from blackboard.core.limits import MEBIBYTE
 from blackboard.core.textfiles import read_lines
 
-MAX_LOG_BYTES = 32 * 2**20
+MAX_LOG_BYTES = 32 * MEBIBYTE
 MAX_LOG_LINES = 200_000
 MAX_LINE_CHARACTERS = 65_536
 
