@@ -1,30 +1,25 @@
 """`blackboard mcp`."""
 
-import asyncio
 import os
 import signal
 import sys
-from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack, redirect_stdout, suppress
-from dataclasses import dataclass
+from contextlib import redirect_stdout
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import anyio
 import typer
 
-from blackboard import AgentBoard, ArgumentError, Model, Rules, Store, attach_model, open_store
+from blackboard import ArgumentError, Rules, Store, open_store
 from blackboard.cli.arguments import BoardId
+from blackboard.cli.mcp_seat import Attachment, Seat
 from blackboard.cli.rules_option import RulesOption, import_rules
 from blackboard.control.host import RulesSource, rules_for
-from blackboard.control.model import task_of
 from blackboard.core.arguments import check_name
-from blackboard.core.decide import opening
-from blackboard.core.errors import AccessDeniedError, RunClosedError, UnknownNotificationError
+from blackboard.core.errors import AccessDeniedError
 
 if TYPE_CHECKING:
     from blackboard.http import BoardClient
-    from blackboard.tools import ToolSet
 
 TOKEN_VARIABLE = "BLACKBOARD_TOKEN"
 # Short, so that the model hears of an outage before its client gives up on the call.
@@ -58,7 +53,7 @@ def mcp(
     ] = False,
 ) -> None:
     """Offer a board to an assistant, as an MCP server on stdio."""
-    seat = _Seat(board, check_name(agent, "--agent"), subscribe or None, read_only)
+    seat = Seat(board, check_name(agent, "--agent"), subscribe or None, read_only)
     # The SDK reads standard input in a thread that no interrupt stops. Commits are atomic.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     with redirect_stdout(sys.stderr):
@@ -70,132 +65,17 @@ def mcp(
             raise ArgumentError("a server applies its own rules; leave out --rules")
 
 
-@dataclass
-class _Seat:
-    """The assistant's place at a board."""
-
-    board_id: str
-    agent: str
-    subscribes_to: list[str] | None
-    read_only: bool
-    joined: bool = False
-
-    @property
-    def is_notified(self) -> bool:
-        """An onlooker is not registered, so that no `drain` waits for it."""
-        return not self.read_only or self.subscribes_to is not None
-
-    async def tools(
-        self, board: AgentBoard, join: Callable[..., Awaitable[None]], rules: Rules
-    ) -> "ToolSet":
-        from blackboard.tools import ToolSet
-
-        pulls = self.joined or (self.is_notified and await self._join(board, join, rules))
-        toolset = await ToolSet.for_board(board, ack=pulls, wait=pulls)
-        if not self.read_only:
-            return toolset
-        own_cursor = ["blackboard_ack"] if pulls else []
-        return toolset.select(*toolset.read_only().names, *own_cursor)
-
-    async def _join(
-        self, board: AgentBoard, join: Callable[..., Awaitable[None]], rules: Rules
-    ) -> bool:
-        """Whether the agent is registered now. What it has already declared is left alone."""
-        readable = (await board.scopes()).readable
-        known = await _is_registered(board)
-        wishes = {} if known else self._first_declaration(readable, rules)
-        if self.subscribes_to:
-            wishes["subscribes_to"] = self.subscribes_to
-        # An ended run can still be read, and the next is joined if the application opens one.
-        with suppress(RunClosedError):
-            await join(**wishes)
-            self.joined = True
-        return known or self.joined
-
-    def _first_declaration(self, readable: frozenset[str], rules: Rules) -> dict[str, Any]:
-        defaults: dict[str, Any] = {"subscribes_to": readable}
-        for declared in rules.agents:
-            if declared.name == self.agent:
-                if declared.reads_from is not None:
-                    defaults["subscribes_to"] = declared.reads_from
-                for scope in "subscribes_to", "writes_to", "reads_from":
-                    if (names := getattr(declared, scope)) is not None:
-                        defaults[scope] = names
-        return defaults
-
-
-async def _is_registered(board: AgentBoard) -> bool:
-    try:
-        await board.next_notification(timeout=0)
-    except UnknownNotificationError:
-        return False
-    return True
-
-
-class _Attachment:
-    """Follows a board from run to run, opening none, and hosting none of its agents."""
-
-    def __init__(self, seat: _Seat, store: Store, rules: Rules) -> None:
-        self._seat = seat
-        self._store = store
-        self._rules = rules
-        self._model: Model | None = None
-        self._exits = AsyncExitStack()
-        self._attaching = asyncio.Lock()
-
-    async def tools(self) -> "ToolSet":
-        async with self._attaching:
-            model = await self._latest()
-        board = model.control.as_agent(self._seat.agent)
-        return await self._seat.tools(board, partial(self._join, model), self._rules)
-
-    async def close(self) -> None:
-        await self._exits.aclose()
-
-    async def _latest(self) -> Model:
-        if self._model is not None:
-            await self._model.control.catch_up()
-            task = task_of(self._model)
-            if task.batch.run is task.log.state.runs[-1]:
-                return self._model
-        async with AsyncExitStack() as exits:
-            self._model = await exits.enter_async_context(
-                attach_model(
-                    board_id=self._seat.board_id,
-                    store=self._store,
-                    regions=None if self._seat.read_only else self._rules.regions,
-                    admission_rule=self._rules.admission_rule,
-                    termination_predicate=self._rules.termination_predicate,
-                    goal=self._rules.goal,
-                    reopen=False,
-                )
-            )
-            earlier, self._exits = self._exits, exits.pop_all()
-        await earlier.aclose()
-        return self._model
-
-    async def _join(self, model: Model, **wishes: Any) -> None:
-        task, name = task_of(model), self._seat.agent
-        known = task.log.state.agents.get(name)
-        if known is not None and known.declaration.delivery == "run":
-            raise ArgumentError(
-                f"agent {name!r} is run by the application, whose work the assistant would "
-                "acknowledge; give --agent another name"
-            )
-        await task.submit(opening.join, (name, wishes))
-
-
-async def _serve_store(seat: _Seat, store: Store, source: RulesSource | None) -> None:
+async def _serve_store(seat: Seat, store: Store, source: RulesSource | None) -> None:
     from blackboard.tools.mcp import ToolServer
 
-    attachment = _Attachment(seat, store, await rules_for(source, seat.board_id))
+    attachment = Attachment(seat, store, await rules_for(source, seat.board_id))
     try:
         await ToolServer(await attachment.tools(), attachment.tools).serve_stdio()
     finally:
         await attachment.close()
 
 
-async def _serve_remote(seat: _Seat, url: str) -> None:
+async def _serve_remote(seat: Seat, url: str) -> None:
     from blackboard.tools.mcp import ToolServer
 
     async with _client(seat, url) as client:
@@ -207,7 +87,7 @@ async def _serve_remote(seat: _Seat, url: str) -> None:
         await ToolServer(first, tools).serve_stdio()
 
 
-def _client(seat: _Seat, url: str) -> "BoardClient":
+def _client(seat: Seat, url: str) -> "BoardClient":
     from blackboard.http import BoardClient
 
     token = os.environ.get(TOKEN_VARIABLE, "").strip() or None
