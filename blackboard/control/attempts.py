@@ -20,10 +20,10 @@ from blackboard.core.errors import (
     ArgumentTypeError,
     BlackboardError,
     StoreUnavailableError,
-    call_user,
     describe,
 )
 from blackboard.core.results import CommitResult
+from blackboard.core.user_code import call_user
 
 if TYPE_CHECKING:
     from blackboard.control.task import ControlTask
@@ -64,6 +64,19 @@ async def call_handler(handler: TurnHandler, board: AgentBoard, turn: Turn) -> G
     return prepare_group(returned, turn.note.agent, None, turn.sequence)
 
 
+def timed_out(seconds: float | None) -> TimeoutError:
+    return TimeoutError(f"it took longer than its timeout of {seconds:g} s")
+
+
+def log_failure(
+    note: Notification, why: str, error: BaseException | None = None, *, in_turn: bool = True
+) -> None:
+    what = "a turn of" if in_turn else "notifying"
+    logger.warning(
+        "%s agent %r on board %r failed: %r", what, note.agent, note.board_id, why, exc_info=error
+    )
+
+
 class Attempts:
     """Owns every task that runs an agent's code for one board."""
 
@@ -88,7 +101,7 @@ class Attempts:
                 if agent.address is not None and reach is not None:
                     handed = call_user(reach, agent.address, note)
                 else:
-                    handed = agent.notify and call_user(agent.notify, note)
+                    handed = None if agent.notify is None else call_user(agent.notify, note)
             except Exception as error:
                 handed = _raise(error)
             if not inspect.isawaitable(handed):
@@ -113,8 +126,7 @@ class Attempts:
             error = TimeoutError("it timed out, and then ignored its cancellation")
             self._spawn(self._fail(stuck, error, final=True), agent.name)
             return
-        seconds = agent.timeout and agent.timeout.total_seconds()
-        error = TimeoutError(f"it took longer than its timeout of {seconds:g} s")
+        error = timed_out(agent.timeout.total_seconds() if agent.timeout else None)
         self._abandon(attempt)
         attempt.timeout_at = now + agent.lease
         self._spawn(self._fail(attempt, error), agent.name)
@@ -176,9 +188,9 @@ class Attempts:
                 await self._fail(attempt, error)
             return
         if isinstance(result, Exception):
-            self._log_failure(attempt, describe(result), result)
+            log_failure(turn.note, describe(result), result)
         elif why := turns.failure_in(result):
-            self._log_failure(attempt, why)
+            log_failure(turn.note, why)
 
     def _conclude(self, batch: Batch, turn: Turn, group: Group) -> CommitResult | Exception:
         self.errors.pop(turn.note.agent, None)
@@ -207,7 +219,9 @@ class Attempts:
         if self._control.failure is not None:
             return
         self.errors[attempt.agent.name] = error
-        self._log_failure(attempt, describe(error), error)
+        log_failure(
+            attempt.turn.note, describe(error), error, in_turn=attempt.agent.run is not None
+        )
         arguments = attempt.turn, describe(error), final
         with suppress(BlackboardError):
             if attempt.turn.sequence is None and not final:
@@ -223,18 +237,6 @@ class Attempts:
         while True:
             with suppress(StoreUnavailableError):
                 return await self._control.submit(decision, arguments, size_bytes)
-
-    def _log_failure(self, attempt: Attempt, why: str, error: BaseException | None = None) -> None:
-        note = attempt.turn.note
-        what = "a turn of" if attempt.agent.run else "notifying"
-        logger.warning(
-            "%s agent %r on board %r failed: %r",
-            what,
-            note.agent,
-            note.board_id,
-            why,
-            exc_info=error,
-        )
 
 
 async def _raise(error: Exception) -> None:

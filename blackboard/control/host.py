@@ -1,7 +1,6 @@
 """The long-lived owner of many boards in a service."""
 
 import asyncio
-import inspect
 import logging
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, suppress
@@ -29,6 +28,7 @@ from blackboard.core.errors import (
 )
 from blackboard.core.outcomes import RunLimits, RunOutcome
 from blackboard.core.rules import Rules
+from blackboard.core.user_code import awaited
 from blackboard.history.boards import BoardInfo, delete_log, list_boards
 from blackboard.history.dumps import OpeningKeys, opening_keys
 from blackboard.history.log import find_board
@@ -43,8 +43,7 @@ RulesSource: TypeAlias = Rules | Callable[[str], Rules | Awaitable[Rules]]
 
 
 async def rules_for(source: RulesSource | None, board_id: str) -> Rules:
-    found = source(board_id) if callable(source) else source or Rules()
-    rules = await found if inspect.isawaitable(found) else found
+    rules = await awaited(source(board_id)) if callable(source) else source or Rules()
     if not isinstance(rules, Rules):
         raise ArgumentTypeError(
             f"rules({board_id!r}) must return a Rules, not {type(rules).__name__}"
@@ -248,8 +247,7 @@ async def _report(
     on_closed: Callable[[str, RunOutcome], object], board_id: str, outcome: RunOutcome
 ) -> None:
     try:
-        if inspect.isawaitable(reported := on_closed(board_id, outcome)):
-            await reported
+        await awaited(on_closed(board_id, outcome))
     except asyncio.CancelledError:
         logger.warning("on_closed for board %r was cancelled before it finished", board_id)
         raise

@@ -16,10 +16,10 @@ from blackboard.control.task import ControlTask
 from blackboard.core.agents import Agent
 from blackboard.core.arguments import check_callable, check_name
 from blackboard.core.batch import Batch
-from blackboard.core.commands import Step, group_too_large
+from blackboard.core.commands import Step, commit_too_large
 from blackboard.core.decide import opening
 from blackboard.core.errors import ArgumentTypeError, BoardExistsError, StoreUnavailableError
-from blackboard.core.limits import MAX_COMMIT_BYTES, MEBIBYTE
+from blackboard.core.limits import MAX_COMMIT_BYTES
 from blackboard.core.outcomes import RunLimits
 from blackboard.core.regions import Region
 from blackboard.core.rules import AdmissionRule, Goal, Rules, TerminationPredicate
@@ -147,7 +147,7 @@ class Opener:
         batch.finish()
         commit = seal_batch(batch, new_commit_id(), FIRST_DIGEST)
         if len(commit.events) > MAX_COMMIT_BYTES:
-            raise group_too_large(f"{MAX_COMMIT_BYTES // MEBIBYTE} MiB as events")
+            raise commit_too_large()
         async with new_board(self.store, self.board_id) as incarnation:
             log = FoldedLog(self.store, self.board_id, incarnation)
             await land(log, commit)

@@ -26,7 +26,7 @@ from blackboard.control.requests import (
 )
 from blackboard.control.takers import Takers
 from blackboard.core.batch import Batch, confirm_head
-from blackboard.core.commands import group_too_large
+from blackboard.core.commands import commit_too_large
 from blackboard.core.errors import (
     ArgumentError,
     BoardDeletedError,
@@ -36,7 +36,7 @@ from blackboard.core.errors import (
     StoreUnavailableError,
     describe,
 )
-from blackboard.core.limits import MAX_COMMIT_BYTES, MEBIBYTE
+from blackboard.core.limits import MAX_COMMIT_BYTES
 from blackboard.core.reader import BoardReader
 from blackboard.history.log import FoldedLog
 from blackboard.stores.base import Commit
@@ -300,8 +300,7 @@ class ControlTask:
                 self._queue.put_back(self._taken[half:])
                 del self._taken[half:]
             else:
-                error = group_too_large(f"{MAX_COMMIT_BYTES // MEBIBYTE} MiB as events")
-                fail_all([self._taken.pop().answer], error)
+                fail_all([self._taken.pop().answer], commit_too_large())
 
     def _decide_all(self) -> Commit | None:
         batch = self.batch

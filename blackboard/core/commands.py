@@ -10,7 +10,7 @@ from msgspec import Struct
 from blackboard.core.arguments import Duration, check_duration, check_integer, check_name
 from blackboard.core.content import encode_content
 from blackboard.core.errors import ArgumentTypeError, ContentError, ContentTooLargeError
-from blackboard.core.limits import MAX_GROUP_BYTES, MAX_GROUP_COMMANDS, MEBIBYTE
+from blackboard.core.limits import MAX_COMMIT_BYTES, MAX_GROUP_BYTES, MAX_GROUP_COMMANDS, MEBIBYTE
 from blackboard.core.regions import RegionKind
 
 StepOperation: TypeAlias = Literal[
@@ -247,9 +247,9 @@ def prepare_group(
         steps.append(step)
         size_bytes += len(step.content)
         if size_bytes > MAX_GROUP_BYTES:
-            raise group_too_large(f"{MAX_GROUP_BYTES // MEBIBYTE} MiB of content")
+            raise _group_too_large(f"{MAX_GROUP_BYTES // MEBIBYTE} MiB of content")
     if len(steps) > MAX_GROUP_COMMANDS:
-        raise group_too_large(f"{MAX_GROUP_COMMANDS:,} commands")
+        raise _group_too_large(f"{MAX_GROUP_COMMANDS:,} commands")
     if len(steps) > 1:
         _lend_tokens(steps)
     return Group(writer, tuple(steps), size_bytes, check_idempotency_key(idempotency_key), turn)
@@ -259,5 +259,9 @@ def check_idempotency_key(key: str | None) -> str | None:
     return None if key is None else check_name(key, "idempotency_key")
 
 
-def group_too_large(limit: str) -> ContentError:
+def _group_too_large(limit: str) -> ContentError:
     return ContentTooLargeError(f"an atomic group is larger than the limit of {limit}; split it")
+
+
+def commit_too_large() -> ContentError:
+    return _group_too_large(f"{MAX_COMMIT_BYTES // MEBIBYTE} MiB as events")

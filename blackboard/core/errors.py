@@ -1,12 +1,10 @@
 """What a caller's mistake, or a failure outside the board, raises."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from difflib import get_close_matches
-from typing import Any, TypeVar
+from typing import Any
 
-from blackboard.core.limits import MAX_MESSAGE_CHARACTERS
-
-T = TypeVar("T")
+from blackboard.core.limits import MAX_MESSAGE_CHARACTERS, MAX_NAME_CHARACTERS
 
 _MOST_NAMES_LISTED = 20
 
@@ -167,7 +165,7 @@ def listing(names: Iterable[str]) -> str:
 
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A " (did you mean …?)" for a misspelt name, or nothing."""
-    close = get_close_matches(name[:256], list(known), n=1)
+    close = get_close_matches(name[:MAX_NAME_CHARACTERS], list(known), n=1)
     return f" (did you mean {close[0]!r}?)" if close else ""
 
 
@@ -188,19 +186,3 @@ def describe(error: BaseException) -> str:
         message = ""
     name = type(error).__name__
     return loggable(f"{name}: {message}" if message else name)
-
-
-def call_user(function: Callable[..., T], *arguments: object) -> T:
-    """Call the application's synchronous code, so that whatever it raises is an ordinary error.
-
-    A stray CancelledError would stop the control task, and no future can carry StopIteration.
-    """
-    try:
-        return function(*arguments)
-    except KeyboardInterrupt:
-        raise
-    except BaseException as error:
-        if isinstance(error, Exception) and not isinstance(error, StopIteration):
-            raise
-        name = getattr(function, "__name__", "a function")
-        raise RuntimeError(f"{name} raised {describe(error)}") from error

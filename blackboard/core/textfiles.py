@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Protocol
 
 from blackboard.core.errors import FileFormatError
+from blackboard.core.limits import MEBIBYTE
 
 _CHUNK_BYTES = 64 * 1024
 _SNIFF_BYTES = 4096
@@ -90,7 +91,9 @@ def _chunks(stream: ByteStream, name: str, max_bytes: int | None) -> Iterator[by
     while chunk := stream.read(_CHUNK_BYTES):
         total += len(chunk)
         if max_bytes is not None and total > max_bytes:
-            limit = f"{max_bytes:,} bytes" if max_bytes % 2**20 else f"{max_bytes // 2**20} MiB"
+            limit = (
+                f"{max_bytes:,} bytes" if max_bytes % MEBIBYTE else f"{max_bytes // MEBIBYTE} MiB"
+            )
             raise FileFormatError(f"{name} is over the limit of {limit}. Give a smaller file.")
         yield chunk
 

@@ -3,14 +3,14 @@
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from blackboard.core.commands import group_too_large
+from blackboard.core.commands import commit_too_large
 from blackboard.core.errors import ArgumentError
 from blackboard.core.events import Event, RunClosed, RunOpened, decode_raw_events, encode_events
-from blackboard.core.limits import MAX_COMMIT_BYTES, MAX_INTEGER, MEBIBYTE
+from blackboard.core.limits import MAX_COMMIT_BYTES, MAX_INTEGER
 from blackboard.history.boards import BoardInfo
 from blackboard.history.commits import new_commit_id, seal
 from blackboard.history.log import PAGE_BYTES, PAGE_EVENTS, LogCursor
-from blackboard.history.replay import Progress, require_events
+from blackboard.history.replay import Progress, report_progress, require_events
 from blackboard.history.verifying import EventChecker
 from blackboard.history.writing import land
 
@@ -38,8 +38,7 @@ async def groups_through(
                     yield page[: end + 1]
                     return
             yield page
-            if progress is not None:
-                progress(log.sequence, max(log.sequence, min(log.head, bound)))
+            report_progress(progress, log, bound)
     require_events(log)
 
 
@@ -58,7 +57,7 @@ class Copier:
         self._group.append(event)
         self._group_bytes += len(encode_events([event])) - 1
         if self._group_bytes >= MAX_COMMIT_BYTES:
-            raise group_too_large(f"{MAX_COMMIT_BYTES // MEBIBYTE} MiB as events")
+            raise commit_too_large()
         if event.continues:
             return
         if self._packed and (

@@ -46,6 +46,11 @@ def require_events(log: LogCursor) -> None:
         raise DamagedLogError(log.board_id, 1, 1, "every commit is missing")
 
 
+def report_progress(progress: Progress | None, log: LogCursor, bound: int = MAX_INTEGER) -> None:
+    if progress is not None:
+        progress(log.sequence, max(log.sequence, min(log.head, bound)))
+
+
 async def fold_through(
     log: FoldedLog, bound: int, instant: datetime | None, progress: Progress | None
 ) -> BoardReader:
@@ -60,7 +65,6 @@ async def fold_through(
                     bound = min(bound, too_late.sequence - 1)
                 if log.sequence >= bound:
                     return reader.at(bound)
-            if progress is not None:
-                progress(log.sequence, max(log.sequence, min(log.head, bound)))
+            report_progress(progress, log, bound)
     require_events(log)
     return reader.at(bound)

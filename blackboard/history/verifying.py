@@ -8,7 +8,7 @@ from blackboard.core.errors import BlackboardError, DamagedLogError, describe
 from blackboard.core.events import Event, decode_public_events
 from blackboard.core.state import BoardState
 from blackboard.history.log import LogCursor
-from blackboard.history.replay import Progress, require_events
+from blackboard.history.replay import Progress, report_progress, require_events
 from blackboard.stores.base import Commit, Store, opened
 
 
@@ -69,7 +69,6 @@ async def verify(store: Store, board_id: str, *, progress: Progress | None = Non
             async for commits in pages:
                 for commit in commits:
                     checker.step(log, commit, decode_public_events)
-                if progress is not None:
-                    progress(log.sequence, max(log.sequence, log.head))
+                report_progress(progress, log)
     require_events(log)
     return log.sequence

@@ -1,6 +1,5 @@
 """Who is calling, and whether a web page could be making them."""
 
-import inspect
 import ipaddress
 import os
 import re
@@ -24,6 +23,7 @@ from blackboard.core.errors import (
 from blackboard.core.limits import MEBIBYTE
 from blackboard.core.strict_json import parse_json
 from blackboard.core.textfiles import read_text
+from blackboard.core.user_code import awaited
 from blackboard.http.errors import RemoteError
 
 MAX_TOKENS_FILE_BYTES = 8 * MEBIBYTE
@@ -140,8 +140,7 @@ class Gate:
         sends_json = headers.get(b"content-type", b"").startswith(b"application/json")
         if changes_state and not sends_json and _is_from_another_site(headers, changes_state):
             raise _refuse_page()
-        found = self._authenticate(request)
-        credential = await found if inspect.isawaitable(found) else found
+        credential = await awaited(self._authenticate(request))
         if credential is None:
             raise RemoteError(401, "unauthenticated", "the request has no valid credential")
         if not isinstance(credential, Credential):

@@ -52,9 +52,9 @@ class BoardClient(RemoteBoard):
         sent = check_headers({} if headers is None else headers)
         if token is not None:
             sent["authorization"] = f"Bearer {check_token(token)}"
-        patience = check_duration(outage_timeout, "outage_timeout").total_seconds()
+        seconds = check_duration(outage_timeout, "outage_timeout").total_seconds()
         super().__init__(
-            Connection(base_url, board_id, sent, http_client, patience), board_id, agent
+            Connection(base_url, board_id, sent, http_client, seconds), board_id, agent
         )
 
     async def __aenter__(self) -> Self:

@@ -19,6 +19,7 @@ from blackboard.core.errors import (
     ArgumentTypeError,
     DetachedError,
     StoreUnavailableError,
+    describe,
 )
 from blackboard.core.limits import MAX_COMMIT_BYTES
 from blackboard.http.errors import RemoteError, exception_for
@@ -56,6 +57,14 @@ def check_headers(headers: object) -> dict[str, str]:
     return {name.lower(): value.strip() for name, value in headers.items()}
 
 
+def check_client(client: object, what: str) -> None:
+    if not isinstance(client, httpx2.AsyncClient | None):
+        kind = type(client)
+        raise ArgumentTypeError(
+            f"{what} must be an httpx2.AsyncClient, not {kind.__module__}.{kind.__name__}"
+        )
+
+
 def parse_url(text: object) -> httpx2.URL | None:
     """None: it is no http or https address."""
     try:
@@ -75,7 +84,7 @@ class _StreamError(msgspec.Struct):
     status: int
 
 
-class _Patience:
+class _Outage:
     def __init__(self, place: str, seconds: float, writes: bool) -> None:
         self._place = place
         self._seconds = seconds
@@ -128,11 +137,7 @@ class Connection:
         self._prefix = f"{str(url).rstrip('/')}/boards/{segment(board_id)}"
         self.observer = find_observer()
         self._headers = {"content-type": "application/json", **headers}
-        if not isinstance(http_client, httpx2.AsyncClient | None):
-            kind = type(http_client)
-            raise ArgumentTypeError(
-                f"http_client must be an httpx2.AsyncClient, not {kind.__module__}.{kind.__name__}"
-            )
+        check_client(http_client, "http_client")
         self._closed = False
         self._owns_client = http_client is None
         self._client = http_client or httpx2.AsyncClient(
@@ -150,7 +155,7 @@ class Connection:
     ) -> httpx2.Response:
         """A success, or a refusal of a write. Anything else is raised."""
         content = None if body is None else msgspec.json.encode(body)
-        patience = _Patience(self.place, self._outage_timeout, writes=method != "GET")
+        outage = _Outage(self.place, self._outage_timeout, writes=method != "GET")
         while True:
             self._require_open()
             try:
@@ -163,11 +168,11 @@ class Connection:
                     timeout=ANSWER_TIMEOUT,
                 )
             except (httpx2.TransportError, httpx2.DecodingError) as error:
-                await patience.pause(_describe(error), not isinstance(error, _NEVER_SENT))
+                await outage.pause(describe(error), not isinstance(error, _NEVER_SENT))
                 continue
             if response.is_success or _is_refusal(response):
                 return response
-            await patience.pause_after(response)
+            await outage.pause_after(response)
 
     async def events(
         self, path: str, query: Callable[[], Mapping[str, Any]], *, once: bool = False
@@ -176,7 +181,7 @@ class Connection:
 
         `once`: the stream has one event, and is read to its end so that the connection is kept.
         """
-        patience = _Patience(self.place, self._outage_timeout, writes=False)
+        outage = _Outage(self.place, self._outage_timeout, writes=False)
         while True:
             self._require_open()
             opened_at = None
@@ -201,7 +206,7 @@ class Connection:
                                 break
                             if once:
                                 await anext(stream, None)
-                            patience.renew()
+                            outage.renew()
                             yield event.event, event.data
                     else:
                         await source.response.aread()
@@ -209,14 +214,14 @@ class Connection:
             except httpx2.SSEError as error:
                 raise _bad_answer(200, error) from None
             except (httpx2.TransportError, httpx2.DecodingError) as error:
-                failure = _describe(error)
+                failure = describe(error)
             self._require_open()
             if opened_at is not None and time.monotonic() - opened_at > HEALTHY_STREAM_SECONDS:
-                patience.renew()
+                outage.renew()
             if isinstance(failure, str):
-                await patience.pause(failure, False)
+                await outage.pause(failure, False)
             else:
-                await patience.pause_after(failure)
+                await outage.pause_after(failure)
 
     def _require_open(self) -> None:
         if self._closed or self._client.is_closed:
@@ -253,7 +258,3 @@ def _error_in(response: httpx2.Response) -> ErrorAnswer:
     except (msgspec.DecodeError, ValueError):
         detail = f"the answer, HTTP {response.status_code}, is not a board server's; check base_url"
         return ErrorAnswer("bad_answer", detail)
-
-
-def _describe(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".removesuffix(": ")

@@ -1,6 +1,7 @@
 """Exceptions to error answers, and back."""
 
 from blackboard.core import errors
+from blackboard.core.arguments import check_name
 from blackboard.core.errors import BlackboardError, StoreUnavailableError
 from blackboard.http.wire import ErrorAnswer
 
@@ -68,3 +69,11 @@ def exception_for(status: int, answer: ErrorAnswer) -> BlackboardError:
     if status in (401, 403):
         return errors.AccessDeniedError(answer.detail)
     return RemoteError(status, answer.error, answer.detail)
+
+
+def region_for_path(name: str) -> str:
+    """In process, a name that no region could have is merely undeclared. So it is here."""
+    try:
+        return check_name(name, "a region's name")
+    except (errors.ArgumentError, errors.ArgumentTypeError) as error:
+        raise errors.UndeclaredRegionError(f"no region has this name: {error}") from None

@@ -1,7 +1,6 @@
 """Pushing notifications to agents' addresses."""
 
 import asyncio
-import inspect
 import logging
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import nullcontext
@@ -16,8 +15,8 @@ from blackboard.control.attempts import UndeliverableError
 from blackboard.control.observer import find_observer, trace_header
 from blackboard.core.agents import Notification
 from blackboard.core.arguments import Duration, check_duration
-from blackboard.core.errors import ArgumentTypeError
-from blackboard.http.connection import check_headers, parse_url, shared_tls
+from blackboard.core.user_code import awaited
+from blackboard.http.connection import check_client, check_headers, parse_url, shared_tls
 from blackboard.http.retries import LONGEST_PAUSE_SECONDS, is_passing, pause_after
 
 logger = logging.getLogger("blackboard")
@@ -50,11 +49,7 @@ class HttpNotifier:
         timeout: Duration = 10,
         client: httpx2.AsyncClient | None = None,
     ) -> None:
-        if not isinstance(client, httpx2.AsyncClient | None):
-            kind = type(client)
-            raise ArgumentTypeError(
-                f"client must be an httpx2.AsyncClient, not {kind.__module__}.{kind.__name__}"
-            )
+        check_client(client, "client")
         logging.getLogger("httpx2").addFilter(_is_not_about_an_address)
         self._headers = headers if callable(headers) else check_headers(headers or {})
         self._timeout = check_duration(timeout, "timeout", positive=True).total_seconds()
@@ -90,8 +85,7 @@ class HttpNotifier:
     async def _headers_for(self, address: str, note: Notification) -> Headers:
         if not callable(self._headers):
             return self._headers
-        found = self._headers(address, note)
-        return check_headers(await found if inspect.isawaitable(found) else found)
+        return check_headers(await awaited(self._headers(address, note)))
 
     async def _post(self, url: httpx2.URL, note: Notification, headers: Headers) -> httpx2.Response:
         body = {**msgspec.structs.asdict(note), "regions": sorted(note.regions)}

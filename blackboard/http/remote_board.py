@@ -20,14 +20,11 @@ from blackboard.core.agents import (
     check_notification,
     check_notification_id,
 )
-from blackboard.core.arguments import Duration, check_integer, check_name, check_timeout
+from blackboard.core.arguments import Duration, check_integer, check_timeout
 from blackboard.core.commands import Command, Take, prepare_group
 from blackboard.core.decide.turns import Turn
 from blackboard.core.errors import (
-    ArgumentError,
-    ArgumentTypeError,
     RunClosedError,
-    UndeclaredRegionError,
 )
 from blackboard.core.regions import Region, recorded_region
 from blackboard.core.results import (
@@ -45,6 +42,7 @@ from blackboard.core.results import (
 )
 from blackboard.http import wire
 from blackboard.http.connection import Connection, decode, segment
+from blackboard.http.errors import region_for_path
 
 # Proxies refuse addresses of a few kilobytes.
 MAX_FILTER_CHARACTERS = 2_000
@@ -88,11 +86,12 @@ class RemoteBoard(WritesByCommit):
         *,
         to_sequence: int | None = None,
     ) -> list[Contribution]:
-        path = f"/levels/{_region(level)}"
+        path = f"/levels/{segment(region_for_path(level))}"
         return await self._pages(path, wire.LevelPage, from_sequence, limit, to_sequence)
 
     async def read_premise(self, premise: str) -> PremiseState:
-        return cast(PremiseState, await self._get(f"/premises/{_region(premise)}", PremiseState))
+        path = f"/premises/{segment(region_for_path(premise))}"
+        return cast(PremiseState, await self._get(path, PremiseState))
 
     async def read_board(
         self, from_sequence: int = 0, limit: int | None = None, *, to_sequence: int | None = None
@@ -252,13 +251,6 @@ def _commit_result(response: httpx2.Response) -> CommitResult:
         else TakenValue(each.value, each.sequence)
         for each in decode(response, wire.CommitAnswer).results
     ]
-
-
-def _region(name: str) -> str:
-    try:
-        return segment(check_name(name, "a region's name"))
-    except (ArgumentError, ArgumentTypeError) as error:
-        raise UndeclaredRegionError(f"no region has this name: {error}") from None
 
 
 def _deadline(seconds: float | None) -> float | None:

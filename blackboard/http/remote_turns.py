@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-from blackboard.control.attempts import call_handler
+from blackboard.control.attempts import call_handler, log_failure, timed_out
 from blackboard.control.dispatcher import RENEWALS_PER_LEASE
 from blackboard.control.observer import UNOBSERVED, continuing
 from blackboard.core.agents import TurnHandler
@@ -100,7 +100,7 @@ class _RemoteTurn:
                 done.pop().result()
             else:
                 work.cancel()
-                await self._fail(TimeoutError(f"it took longer than its timeout of {limit:g} s"))
+                await self._fail(timed_out(limit))
         except asyncio.CancelledError:
             work.cancel()
             await complete(self.release())
@@ -161,22 +161,12 @@ class _RemoteTurn:
             await self._fail(refused)
         else:
             if why := failure_in(result):
-                self._log_failure(why, None)
+                log_failure(note, why)
 
     async def _fail(self, error: BaseException) -> None:
-        self._log_failure(describe(error), error)
         note = self._note
+        log_failure(note, describe(error), error)
         body = wire.FailureBody(
             note.from_sequence, note.to_sequence, describe(error), agent=note.agent
         )
         await insist(partial(self._connection.request, "POST", f"{self._path}/failure", body=body))
-
-    def _log_failure(self, why: str, error: BaseException | None) -> None:
-        note = self._note
-        logger.warning(
-            "a turn of agent %r on board %r failed: %r",
-            note.agent,
-            note.board_id,
-            why,
-            exc_info=error,
-        )

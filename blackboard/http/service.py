@@ -8,7 +8,8 @@ from blackboard.control.host import Host
 from blackboard.control.model import task_of
 from blackboard.control.task import ControlTask
 from blackboard.core.arguments import check_name
-from blackboard.core.errors import AccessDeniedError, ArgumentError, UndeclaredRegionError
+from blackboard.core.errors import AccessDeniedError, ArgumentError
+from blackboard.http.errors import region_for_path
 from blackboard.http.routing import Call
 from blackboard.http.streams import Streams
 
@@ -49,7 +50,4 @@ def acting_agent(call: BoardCall, claimed: str | None, field: str) -> str:
 
 
 def region_in(call: BoardCall) -> str:
-    try:
-        return check_name(call.path["region"], "a region's name")
-    except ArgumentError as error:
-        raise UndeclaredRegionError(f"no region has this name: {error}") from None
+    return region_for_path(call.path["region"])

@@ -5,14 +5,13 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from blackboard.core.limits import MAX_INTEGER
 from blackboard.core.results import BoardChange, Contribution
 
 Item = TypeVar("Item", Contribution, BoardChange)
 
 FIRST_FETCH = 8
 LARGEST_FETCH = 256
-
-_LONGEST_CURSOR = 2**63
 
 
 def size_of(value: object) -> int:
@@ -51,7 +50,7 @@ async def read_page(
     """As many writes as fit, and always at least part of one, so that the cursor moves on."""
     shown: list[dict[str, Any]] = []
     items: list[Item] = []
-    room -= size_of({label: [], "has_more": False, "next_from_sequence": _LONGEST_CURSOR})
+    room -= size_of({label: [], "has_more": False, "next_from_sequence": MAX_INTEGER})
 
     def page(has_more: bool) -> tuple[dict[str, Any], list[Item]]:
         return {label: shown, "has_more": has_more, "next_from_sequence": from_sequence}, items

@@ -321,3 +321,13 @@ async def test_a_pull_that_does_not_wait_finds_what_is_owed_on_a_busy_board(stor
         await model.control.abort("enough")
         await writers
         assert notes == [note_for(1, written.sequence)] * 10
+
+
+async def test_a_notify_callable_that_is_falsy_is_still_called(store, clock):
+    class Inbox(list):
+        __call__ = list.append
+
+    inbox = Inbox()
+    async with create(store, clock, listener(notify=inbox)) as model:
+        written = await signal(model)
+        assert inbox == [note_for(1, written.sequence)]

@@ -4,11 +4,12 @@ import msgspec
 
 from blackboard.core.batch import Batch
 from blackboard.core.commands import Group, KeyStep, Step
-from blackboard.core.errors import MissingRulesError, call_user, listing, loggable
+from blackboard.core.errors import MissingRulesError, listing, loggable
 from blackboard.core.histories import RegionHistory
 from blackboard.core.results import Rejected, RejectionCause
 from blackboard.core.rules import Accept, ProposedWrite, Reject, wrong_answer
 from blackboard.core.schemas import Schema
+from blackboard.core.user_code import call_user
 
 
 def scope_refusal(batch: Batch, group: Group, step: Step) -> Rejected | None:

@@ -5,9 +5,10 @@ from datetime import datetime
 
 from blackboard.core import events
 from blackboard.core.batch import Batch
-from blackboard.core.errors import call_user, describe
+from blackboard.core.errors import describe
 from blackboard.core.reader import BoardReader
 from blackboard.core.rules import TerminationDecision, wrong_answer
+from blackboard.core.user_code import call_user
 
 
 def close(batch: Batch, outcome: events.OutcomeName, reason: str | None = None) -> None:
