@@ -2,12 +2,13 @@
 
 from blackboard import events
 from blackboard.control import observer as _observer
-from blackboard.control.clock import Clock
+from blackboard.control.clock import Clock, Timer
 from blackboard.control.host import Host
 from blackboard.control.model import Control, Model
 from blackboard.control.opening import attach_model, create_model
 from blackboard.core.agent_keys import AgentKeys
-from blackboard.core.agents import Agent, AgentBoard, Notification, Scopes
+from blackboard.core.agents import Agent, AgentBoard, Notification, Scopes, TurnHandler
+from blackboard.core.arguments import Duration
 from blackboard.core.commands import (
     Claim,
     Command,
@@ -67,11 +68,13 @@ from blackboard.core.reader import BoardReader
 from blackboard.core.regions import Keys, Level, Premise, Region
 from blackboard.core.results import (
     BoardChange,
+    CommitResult,
     Conflict,
     Contribution,
     KeyEntry,
     KeyState,
     PremiseState,
+    Refusal,
     Rejected,
     RejectionCause,
     TakenValue,
@@ -131,6 +134,7 @@ __all__ = [
     "Claim",
     "Clock",
     "Command",
+    "CommitResult",
     "Completed",
     "Conflict",
     "ContentError",
@@ -142,6 +146,7 @@ __all__ = [
     "Difference",
     "DuplicateAgentError",
     "DuplicateRegionError",
+    "Duration",
     "Explanation",
     "Fence",
     "FileFormatError",
@@ -172,6 +177,7 @@ __all__ = [
     "Push",
     "Put",
     "ReadNotPermittedError",
+    "Refusal",
     "Region",
     "RegionKindError",
     "Reject",
@@ -195,6 +201,8 @@ __all__ = [
     "TakenValue",
     "TerminationDecision",
     "TerminationPredicate",
+    "Timer",
+    "TurnHandler",
     "UndeclaredRegionError",
     "UnknownBoardError",
     "UnknownNotificationError",

@@ -37,9 +37,6 @@ class Chores:
         self._name = name
         self._tasks: set[asyncio.Task[Any]] = set()
 
-    def __len__(self) -> int:
-        return len(self._tasks)
-
     def start(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
         task = asyncio.create_task(work, name=self._name)
         self._tasks.add(task)

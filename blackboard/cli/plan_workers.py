@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from blackboard import ArgumentError
-from blackboard.cli.rules_option import _import
+from blackboard.cli.rules_option import import_module
 from blackboard.plans import Plan
 
 
@@ -38,10 +38,7 @@ def _module(reference: str) -> ModuleType:
         )
     if path is not None:
         sys.path[:0] = [str(path.parent), str(Path.cwd())]
-    try:
-        module = _import(name)
-    except ArgumentError as error:
-        raise ArgumentError(str(error).replace("--rules", "--workers", 1)) from error
+    module = import_module(name, "--workers")
     if path is not None and Path(getattr(module, "__file__", "")).resolve() != path.resolve():
         raise ArgumentError(f"--workers: another module is called {name!r}; rename {reference}")
     return module

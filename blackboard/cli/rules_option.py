@@ -34,7 +34,7 @@ def import_rules(reference: str | None) -> RulesSource | None:
         raise ArgumentError(
             f"--rules takes MODULE:ATTRIBUTE, as app.rules:build for app/rules.py, not {reference}"
         )
-    module = _import(module_name)
+    module = import_module(module_name, "--rules")
     if not hasattr(module, attribute):
         raise ArgumentError(
             f"--rules: {getattr(module, '__file__', None) or module_name} has no "
@@ -49,7 +49,7 @@ def import_rules(reference: str | None) -> RulesSource | None:
     return cast(RulesSource, source)
 
 
-def _import(name: str) -> ModuleType:
+def import_module(name: str, option: str) -> ModuleType:
     # It stays there, for what the application imports later.
     if (folder := str(Path.cwd())) not in sys.path:
         sys.path.insert(0, folder)
@@ -59,10 +59,10 @@ def _import(name: str) -> ModuleType:
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
             hint = "; leave out the .py" if name.endswith(".py") else ""
             raise ArgumentError(
-                f"--rules: no module {name!r} is installed or in {folder}{hint}"
+                f"{option}: no module {name!r} is installed or in {folder}{hint}"
             ) from None
         raise ArgumentError(
-            f"--rules: importing {name} raised {describe(error)}{_place(error, folder)}"
+            f"{option}: importing {name} raised {describe(error)}{_place(error, folder)}"
         ) from error
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
-from blackboard.control.observer import UNOBSERVED, continuing, observe_waking
+from blackboard.control.observer import TIMED_OUT, UNOBSERVED, continuing, observe_waking
 from blackboard.core.agents import Agent, AgentBoard, Notification, TurnHandler
 from blackboard.core.batch import Batch
 from blackboard.core.commands import Command, Group, prepare_group
@@ -127,7 +127,7 @@ class Attempts:
             self._spawn(self._fail(stuck, error, final=True), agent.name)
             return
         error = timed_out(agent.timeout.total_seconds() if agent.timeout else None)
-        self._abandon(attempt)
+        self._abandon(attempt, TIMED_OUT)
         attempt.timeout_at = now + agent.lease
         self._spawn(self._fail(attempt, error), agent.name)
 
@@ -152,12 +152,12 @@ class Attempts:
             return UNOBSERVED
         return observer.turn(name, note, observe_waking(observer, batch.state, note, batch.now))
 
-    def _abandon(self, attempt: Attempt) -> None:
+    def _abandon(self, attempt: Attempt, why: str | None = None) -> None:
         attempt.timeout_at = attempt.renew_at = None
         if not attempt.abandoned and attempt.task is not None:
             attempt.abandoned = True
             # By then the task has begun, so its clean-up runs.
-            asyncio.get_running_loop().call_soon(attempt.task.cancel)
+            asyncio.get_running_loop().call_soon(attempt.task.cancel, why)
 
     def _spawn(self, work: Coroutine[Any, Any, None], agent: str) -> "asyncio.Task[None]":
         task = asyncio.create_task(work, name=f"blackboard agent {agent}")

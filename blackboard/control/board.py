@@ -139,17 +139,17 @@ class LocalBoard(WritesByCommit):
     def keys(self, region: str) -> AgentKeys:
         return AgentKeys(self, region)
 
-    async def read_key(self, region: str, key: str) -> tuple[KeyEntry | None, str | None]:
-        keys = await self._readable_keys(region)
+    async def _read_key(self, region: str, key: str) -> tuple[KeyEntry | None, str | None]:
+        keys = await self.readable_keys(region)
         return keys.entry(key), keys.claimed_by(key)
 
-    async def list_keys(self, region: str, prefix: str) -> list[str]:
-        return (await self._readable_keys(region)).list(prefix)
+    async def _list_keys(self, region: str, prefix: str) -> list[str]:
+        return (await self.readable_keys(region)).list(prefix)
 
-    async def read_keys(self, region: str, prefix: str) -> dict[str, KeyEntry]:
-        return (await self._readable_keys(region)).entries(prefix)
+    async def _read_keys(self, region: str, prefix: str) -> dict[str, KeyEntry]:
+        return (await self.readable_keys(region)).entries(prefix)
 
-    async def take_key(
+    async def _take_key(
         self, take: Take, wait: timedelta, idempotency_key: str | None
     ) -> CommitResult:
         attempt = partial(self.commit, [take], idempotency_key=idempotency_key)
@@ -192,7 +192,7 @@ class LocalBoard(WritesByCommit):
         await (self._task.catch_up() if self._task.is_resting else asyncio.sleep(0))
         self._task.require_alive()
 
-    async def _readable_keys(self, region: str) -> KeysReader:
+    async def readable_keys(self, region: str) -> KeysReader:
         await self._before_reading()
         self.require_readable(region)
         return self._task.reader.keys(region)

@@ -348,6 +348,8 @@ class ControlTask:
             why = "was cancelled" if error is None else f"died of {describe(error)}"
             self.failure = DetachedError(f"the control task of board {board_id!r} {why}")
             self.failure.__cause__ = error
+        if self._observing is not None:
+            self._observing.failed(self.failure)
         waiting = [request.answer for request in (*self._taken, *self._queue)]
         if error is not None and not (waiting or self._conditions):
             logger.warning("board %r has stopped: %s", board_id, self.failure)

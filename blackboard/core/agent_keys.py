@@ -32,14 +32,14 @@ class KeyAccess(Protocol):
         self, commands: Iterable[Command], *, idempotency_key: str | None = None
     ) -> CommitResult: ...
 
-    async def read_key(self, region: str, key: str) -> tuple[KeyEntry | None, str | None]:
+    async def _read_key(self, region: str, key: str) -> tuple[KeyEntry | None, str | None]:
         """The key's entry, and who has claimed it."""
 
-    async def list_keys(self, region: str, prefix: str) -> list[str]: ...
+    async def _list_keys(self, region: str, prefix: str) -> list[str]: ...
 
-    async def read_keys(self, region: str, prefix: str) -> dict[str, KeyEntry]: ...
+    async def _read_keys(self, region: str, prefix: str) -> dict[str, KeyEntry]: ...
 
-    async def take_key(
+    async def _take_key(
         self, take: Take, wait: timedelta, idempotency_key: str | None
     ) -> CommitResult: ...
 
@@ -60,7 +60,7 @@ class AgentKeys:
 
     async def entry(self, key: str) -> KeyEntry | None:
         """The key's state, value, version and last writer; None if it is absent."""
-        return (await self._board.read_key(self.region, check_name(key, "a key")))[0]
+        return (await self._board._read_key(self.region, check_name(key, "a key")))[0]
 
     async def get(self, key: str, default: Any = None) -> Any:
         """The value, or `default` if the key is absent or taken."""
@@ -80,15 +80,15 @@ class AgentKeys:
 
     async def claimed_by(self, key: str) -> str | None:
         """The writer that holds a claim on the key."""
-        return (await self._board.read_key(self.region, check_name(key, "a key")))[1]
+        return (await self._board._read_key(self.region, check_name(key, "a key")))[1]
 
     async def list(self, prefix: str = "") -> builtins.list[str]:
         """The keys that exist and start with `prefix`, sorted."""
-        return await self._board.list_keys(self.region, check_prefix(prefix))
+        return await self._board._list_keys(self.region, check_prefix(prefix))
 
     async def entries(self, prefix: str = "") -> dict[str, KeyEntry]:
         """The entry of each key that `list` gives, all as of one moment."""
-        return await self._board.read_keys(self.region, check_prefix(prefix))
+        return await self._board._read_keys(self.region, check_prefix(prefix))
 
     async def dumps(self) -> str:
         """The region as the text of a dump."""
@@ -146,8 +146,8 @@ class AgentKeys:
     ) -> TakenValue | Rejected:
         """Remove the value and return it, waiting up to `wait` for one that can be taken."""
         patience = check_duration(0 if wait is None else wait, "wait")
-        result = await self._board.take_key(
-            Take(self.region, key, token), patience, idempotency_key
+        result = await self._board._take_key(
+            Take(self.region, key, token=token), patience, idempotency_key
         )
         return cast(TakenValue | Rejected, sole(result))
 

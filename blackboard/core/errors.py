@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from itertools import islice
 from typing import Any
 
 from blackboard.core.limits import MAX_MESSAGE_CHARACTERS, MAX_NAME_CHARACTERS
 
 _MOST_NAMES_LISTED = 20
+_MOST_NAMES_COMPARED = 100
 
 
 class BlackboardError(Exception):
@@ -165,7 +167,9 @@ def listing(names: Iterable[str]) -> str:
 
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A " (did you mean …?)" for a misspelt name, or nothing."""
-    close = get_close_matches(name[:MAX_NAME_CHARACTERS], list(known), n=1)
+    close = get_close_matches(
+        name[:MAX_NAME_CHARACTERS], list(islice(known, _MOST_NAMES_COMPARED)), n=1
+    )
     return f" (did you mean {close[0]!r}?)" if close else ""
 
 

@@ -68,7 +68,8 @@ async def read_premise(call: BoardCall) -> Response:
 async def read_key(call: BoardCall) -> Response:
     """One key's entry, and who has claimed it."""
     _, board = await reading(call)
-    return answer(wire.KeyAnswer(*await board.read_key(region_in(call), call.path["key"])))
+    keys, key = await board.readable_keys(region_in(call)), call.path["key"]
+    return answer(wire.KeyAnswer(keys.entry(key), keys.claimed_by(key)))
 
 
 async def read_keys(call: BoardCall) -> Response:

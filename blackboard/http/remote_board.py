@@ -134,17 +134,17 @@ class RemoteBoard(WritesByCommit):
     def keys(self, region: str) -> AgentKeys:
         return AgentKeys(self, region)
 
-    async def read_key(self, region: str, key: str) -> tuple[KeyEntry | None, str | None]:
+    async def _read_key(self, region: str, key: str) -> tuple[KeyEntry | None, str | None]:
         found = await self._get(f"/keys/{segment(region)}/{segment(key)}", wire.KeyAnswer)
         return found.entry, found.claimed_by
 
-    async def list_keys(self, region: str, prefix: str) -> list[str]:
+    async def _list_keys(self, region: str, prefix: str) -> list[str]:
         return list(await self._key_pages(region, prefix, values=False))
 
-    async def read_keys(self, region: str, prefix: str) -> dict[str, KeyEntry]:
+    async def _read_keys(self, region: str, prefix: str) -> dict[str, KeyEntry]:
         return await self._key_pages(region, prefix, values=True)
 
-    async def take_key(
+    async def _take_key(
         self, take: Take, wait: timedelta, idempotency_key: str | None
     ) -> CommitResult:
         deadline = time.monotonic() + wait.total_seconds()

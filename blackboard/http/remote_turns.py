@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from blackboard.control.attempts import call_handler, log_failure, timed_out
 from blackboard.control.dispatcher import RENEWALS_PER_LEASE
-from blackboard.control.observer import UNOBSERVED, continuing
+from blackboard.control.observer import TIMED_OUT, UNOBSERVED, continuing
 from blackboard.core.agents import TurnHandler
 from blackboard.core.commands import Group
 from blackboard.core.decide.turns import Turn, failure_in
@@ -99,7 +99,7 @@ class _RemoteTurn:
             elif done:
                 done.pop().result()
             else:
-                work.cancel()
+                work.cancel(TIMED_OUT)
                 await self._fail(timed_out(limit))
         except asyncio.CancelledError:
             work.cancel()

@@ -68,7 +68,7 @@ async def stream_takeable(call: BoardCall) -> Response:
     """
     query: wire.TakeableQuery = call.query
     task, board = await reading(call)
-    take = Take(region_in(call), check_name(call.path["key"], "a key"), query.token)
+    take = Take(region_in(call), check_name(call.path["key"], "a key"), token=query.token)
     board.require_readable(take.region, "keys")
 
     async def readiness() -> Messages:

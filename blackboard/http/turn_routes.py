@@ -34,11 +34,16 @@ async def start_turn(call: BoardCall) -> Response:
         turn = turns.start_if_ready(batch, name)
         if turn is None or turn.sequence is None:
             return None
-        traces = observe_waking(task.observer, batch.state, turn.note, batch.now)
-        return wire.TurnAnswer(turn.sequence, turn.note, declared.lease, declared.timeout, traces)
+        return wire.TurnAnswer(turn.sequence, turn.note, declared.lease, declared.timeout)
 
     started = await task.submit(start)
-    return Response(status_code=204) if started is None else answer(started, 201)
+    if started is None:
+        return Response(status_code=204)
+    # Outside the decision, which a lost race repeats.
+    started.traces = observe_waking(
+        task.observer, task.batch.state, started.notification, task.batch.now
+    )
+    return answer(started, 201)
 
 
 async def renew_turn(call: BoardCall) -> Response:

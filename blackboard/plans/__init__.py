@@ -5,6 +5,7 @@ from blackboard.core.extras import needs_extra
 with needs_extra("plans", "blackboard.plans"):
     from blackboard.plans.attempts import Attempt
     from blackboard.plans.checking import check_plan
+    from blackboard.plans.crew import Worker
     from blackboard.plans.layout import NodeStatus
     from blackboard.plans.loading import load_plan
     from blackboard.plans.problems import PlanError, Problem
@@ -38,6 +39,7 @@ __all__ = [
     "PlanResult",
     "Policy",
     "Problem",
+    "Worker",
     "approve",
     "check_plan",
     "load_plan",

@@ -1,7 +1,6 @@
 """The application's side of a plan: its workers, sources, tools and checks."""
 
 import asyncio
-import inspect
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -10,6 +9,7 @@ from typing import Any, TypeAlias
 
 from blackboard.core.commands import Write
 from blackboard.core.errors import ArgumentTypeError, describe, listing, loggable
+from blackboard.core.user_code import awaited
 from blackboard.plans.attempts import MOST_WRITES, Attempt, Draft
 from blackboard.plans.faults import faults_from
 from blackboard.plans.layout import NodeStatus
@@ -83,7 +83,7 @@ class Crew:
             return []
 
         async def ask() -> list[str]:
-            return [loggable(fault) for fault in faults_from(await _called(check, subject))]
+            return [loggable(fault) for fault in faults_from(await awaited(check(subject)))]
 
         return await _guarded(ask, "the application's check", owner, timeout)
 
@@ -91,7 +91,7 @@ class Crew:
         node = draft.node
 
         async def work() -> list[str]:
-            return _stage(draft, await _called(self.workers[node.id], attempt))
+            return _stage(draft, await awaited(self.workers[node.id](attempt)))
 
         return await _guarded(work, "the worker", node.id, node.timeout)
 
@@ -132,8 +132,3 @@ async def _guarded(
             logger.warning("%s of %r raised", who, owner, exc_info=error)
         faults = [f"{who} raised {describe(error)}"]
     return [f"{who} took longer than its timeout of {timeout:g} s"] if limit.expired() else faults
-
-
-async def _called(function: Callable[[Any], Any], argument: object) -> Any:
-    result = function(argument)
-    return await result if inspect.isawaitable(result) else result

@@ -92,7 +92,10 @@ class Orchestrator:
                 after = replace(after, attempts_left=self._graph.nodes[node].attempts)
             if after != status:
                 changes[node] = after
-        await self._commit(changes, self._revisions(retry))
+        await self._commit({}, self._revisions(retry))
+        # Settled at once, so that nobody is told of a wait or a block that has since been lifted.
+        changes |= Progress(self._graph, self._reader, self._statuses | changes).settle()
+        await self._commit(changes)
         self._report(self._statuses)
 
     def _revisions(self, retry: bool) -> list[Command]:

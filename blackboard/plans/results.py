@@ -80,6 +80,8 @@ def read_plan(reader: BoardReader) -> PlanResult:
     plan = layout.stored_plan(reader)
     graph = Graph(plan)
     progress = Progress(graph, reader, layout.statuses(reader, plan))
+    # A gate may have been decided while no orchestrator was there to move the statuses.
+    progress.settle()
     held = {
         path
         for edge in graph.into[ROOT]

@@ -226,3 +226,11 @@ async def test_a_board_with_no_plan_is_left_as_it_is():
         with pytest.raises(ArgumentError, match="holds no plan"):
             await call
     assert await events_of(store) == log
+
+
+async def test_a_refusal_shows_at_once_though_nothing_is_running_the_plan(store):
+    await Team(store).run(gated(Gate(approval=True)), gate_timeout=0)
+    await refuse(store, BOARD, by="editor", reason="too thin")
+    writer = read_plan(await replay(store, BOARD)).nodes["writer"]
+    assert writer.state == "blocked"
+    assert writer.reason == "editor refused the gate finder->writer: too thin"

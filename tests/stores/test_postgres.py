@@ -178,7 +178,7 @@ async def test_a_burst_on_many_boards_is_told_in_a_few_hints(postgres_url, sql, 
             for log in logs:
                 store._hints.tell(log, 2**63 - 2)
                 store._hints.tell(log, 2**63 - 1)
-            await eventually(lambda: len(hints) == 3)
+            await eventually(lambda: len(hints) == 3 and not store._hints._unsent)
     finally:
         await bystander.close()
     told = [head for hint in hints for head in hint.split()[1:]]

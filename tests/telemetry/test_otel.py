@@ -26,6 +26,7 @@ from blackboard import (
     Reject,
     Rules,
     SqliteStore,
+    StoreError,
     StoreUnavailableError,
     Write,
     attach_model,
@@ -34,6 +35,7 @@ from blackboard import (
 )
 from blackboard.http import BoardClient, HttpNotifier, create_app
 from tests.faults import FaultyStore
+from tests.http.by_hand import plain_client
 from tests.http.serving import serving
 
 REGIONS = [Level("questions"), Level("answers")]
@@ -218,6 +220,43 @@ async def test_a_turn_that_the_end_of_its_run_cancels_is_no_error(recording):
     [turn] = recording.named("blackboard.turn")
     assert turn.status.status_code is StatusCode.UNSET
     assert turn.attributes["blackboard.cancelled"] is True
+
+
+async def test_a_commits_span_ends_when_its_board_stops(recording):
+    store = FaultyStore()
+    async with board(store=store) as model:
+        store.fail_next(StoreError("the disk is full"))
+        with pytest.raises(StoreError):
+            await model.control.write("questions", 1, writer="user")
+    [commit] = recording.named("blackboard.commit")
+    assert commit.attributes["error.type"] == "StoreError"
+
+
+async def test_a_turn_that_times_out_says_so(recording, clock):
+    async def slow(board, note):
+        await clock.sleep(60)
+
+    agent = Agent("slow", run=slow, subscribes_to=["questions"], timeout=5, retries=0)
+    async with board(agents=[agent], clock=clock) as model:
+        await model.control.write("questions", 1, writer="user")
+        await clock.advance(5)
+    [turn] = recording.named("blackboard.turn")
+    assert turn.attributes["error.type"] == "TimeoutError"
+
+
+async def test_a_remote_turn_whose_start_loses_a_race_reports_its_lag_once(recording):
+    store = FaultyStore()
+    rules = Rules(REGIONS, goal=lambda reader: reader.count("answers"))
+    async with Host(store, rules=rules) as host, serving(create_app(host)) as url:
+        model = await host.create("b")
+        await model.control.register_agent(Agent("far", subscribes_to=["questions"]))
+        await model.control.write("questions", 1, writer="user")
+        store.deaf = True
+        async with attach_model(board_id="b", store=store, goal=rules.goal) as rival:
+            await rival.control.write("questions", 2, writer="user")
+        async with plain_client(url) as http:
+            assert (await http.post("/boards/b/turns", json={"agent": "far"})).status_code == 201
+    assert [point.count for point in recording.points("blackboard.agent.lag")] == [1]
 
 
 async def test_a_meter_provider_alone_counts_and_leaves_no_trace_in_the_log(recording, monkeypatch):

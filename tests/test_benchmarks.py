@@ -1,0 +1,32 @@
+"""That the benchmarks run and report. What they measure is never asserted."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import msgspec
+
+from benchmarks.measures import content
+
+ROOT = Path(__file__).parent.parent
+
+
+def test_the_content_is_200_bytes():
+    assert len(msgspec.json.encode(content(123_456))) == 200
+
+
+def test_a_users_own_database_is_measured_and_left_as_it_was(tmp_path):
+    figures, chart = tmp_path / "figures.json", tmp_path / "chart.svg"
+    options = ["--store", tmp_path / "mine.sqlite3", "--json", figures, "--chart", chart]
+    command = [sys.executable, "-m", "benchmarks", "--quick", "--no-peers", *options]
+    subprocess.run(command, cwd=ROOT, check=True, capture_output=True)
+    measured = json.loads(figures.read_text())["figures"]
+    assert [(figure["workload"], figure["contender"]) for figure in measured] == [
+        (workload, contender)
+        for workload in ("64 writers", "One writer", "Turns", "Opening")
+        for contender in ("aioblackboard", "bare loop")
+    ]
+    assert len(ElementTree.parse(chart).findall("{*}path")) == len(measured)
+    assert sorted(tmp_path.iterdir()) == [chart, figures]
