@@ -42,7 +42,8 @@ class StoreClock:
         self._store = store
 
     def now(self) -> datetime:
-        return datetime.now(UTC) + self._store.clock_offset
+        offset = self._store.clock_offset
+        return datetime.now(UTC) + offset if offset else datetime.now(UTC)
 
     def call_at(self, when: datetime, callback: Callable[[], None]) -> Timer:
         delay = min((when - self.now()).total_seconds(), LONGEST_TIMER_SECONDS)
@@ -70,7 +71,7 @@ class Alarm:
 
         Merely standing still until the clock caught up would stop every lease and retry.
         """
-        now = self._clock.now() + self._ahead
+        now = self._clock.now() + self._ahead if self._ahead else self._clock.now()
         if now >= not_before:
             return now
         self._ahead += not_before - now

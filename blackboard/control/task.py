@@ -351,7 +351,8 @@ class ControlTask:
         if self._observing is not None:
             self._observing.failed(self.failure)
         waiting = [request.answer for request in (*self._taken, *self._queue)]
-        if error is not None and not (waiting or self._conditions):
+        is_news = not (waiting or self._conditions or isinstance(error, BoardDeletedError))
+        if error is not None and is_news:
             logger.warning("board %r has stopped: %s", board_id, self.failure)
         if self._taken and isinstance(self.failure, DetachedError):
             in_doubt = DetachedError(f"{self.failure}; this request may have landed")

@@ -231,7 +231,7 @@ async def test_a_failing_on_closed_is_logged_and_stops_nothing(store, caplog):
     assert caplog.text.count("on_closed failed") == 2
 
 
-async def test_a_deleted_board_stays_deleted_for_whoever_held_it(store, clock):
+async def test_a_deleted_board_stays_deleted_for_whoever_held_it(store, clock, caplog):
     async with hosting(store, clock) as (host, _):
         old = await host.create("b")
         await host.delete("b")
@@ -240,6 +240,7 @@ async def test_a_deleted_board_stays_deleted_for_whoever_held_it(store, clock):
             await old.control.write("questions", 1, writer="test")
         assert await host.get("b") is new
         assert new.reader.count("questions") == 0
+    assert caplog.records == []
 
 
 async def test_get_notices_that_a_resting_board_was_replaced(store, clock):
