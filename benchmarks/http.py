@@ -9,6 +9,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
+from pathlib import Path
 
 import uvicorn
 from starlette.applications import Starlette
@@ -134,7 +135,7 @@ def main() -> None:
     with ProcessPoolExecutor(1, get_context("spawn")) as generator:
         bench = Bench(generator, options.parser, seconds)
         contenders = {OURS: bench.writes, EMPTY: bench.empty}
-        figures = compare("Writes over HTTP", "SQLite", None, contenders, rounds)
+        figures = compare("Writes over HTTP", "SQLite", Path.cwd(), contenders, rounds)
     for figure in figures:
         print(
             f"{figure.contender:24}{figure.rate:>8,.0f}/s "

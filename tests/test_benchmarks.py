@@ -30,3 +30,9 @@ def test_a_users_own_database_is_measured_and_left_as_it_was(tmp_path):
     ]
     assert len(ElementTree.parse(chart).findall("{*}path")) == len(measured)
     assert sorted(tmp_path.iterdir()) == [chart, figures]
+
+
+def test_the_http_benchmark_reports_its_share():
+    command = [sys.executable, "-m", "benchmarks.http", "--quick"]
+    printed = subprocess.run(command, cwd=ROOT, check=True, capture_output=True, text=True).stdout
+    assert printed.endswith("% of the empty route's rate\n")
