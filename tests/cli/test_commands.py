@@ -137,11 +137,11 @@ def test_only_a_terminal_gets_a_long_level_shortened(printed):
 def test_diff_compares_points_boards_and_stores(case, printed, answer):
     assert answer("fork b.db case copy --to-store c.db")["sequence"] == case.sequence + 1
     assert words(printed("diff b.db case copy --other-store c.db"))[-1] == "Both hold the same."
-    change(lambda control: control.set_premise("limit", 1, 1, writer="ada"))
+    change(lambda control: control.set_premise("limit", 1, 1, writer="ops"))
     assert words(printed(f"diff b.db case --from {case.sequence}"))[-3:] == [
         "limit 1 difference",
         "- v1 (opening) 5",
-        "+ v2 ada 1",
+        "+ v2 ops 1",
     ]
     at = case.read_level("signals")[0].sequence
     printed(f"fork b.db case early --at {at - 1}")
@@ -233,10 +233,10 @@ def test_content_cannot_drive_a_terminal(case, printed, mode):
         ("why b.db case", 2, "SEQUENCE"),
         ("fork b.db case case", 1, "already has a board"),
         ("shwo", 2, "No such command"),
-        ("import c.db postgresql://ada:hunter2@db/x", 1, "ada:***@db"),
+        ("import c.db postgresql://ops:hunter2@db/x", 1, "ops:***@db"),
         ("boards password=hunter2", 1, "password=***"),
-        ("boards b.db postgresql://ada:hunter2@db/x", 2, "ada:***@db"),
-        ("log b.db mongodb://ada:hunter2@db/x", 1, "ada:***@db"),
+        ("boards b.db postgresql://ops:hunter2@db/x", 2, "ops:***@db"),
+        ("log b.db mongodb://ops:hunter2@db/x", 1, "ops:***@db"),
     ],
 )
 def test_a_mistake_gets_one_line_with_no_password_and_creates_nothing(run, line, code, message):

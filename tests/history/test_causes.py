@@ -31,11 +31,11 @@ async def test_a_premise_that_woke_a_turn_is_a_cause_of_its_direct_writes(store)
 
     await incident(store)
     async with attach_model(board_id="case", store=store, agents=agents(announce)) as model:
-        moved = await model.control.set_premise("limit", 1, 1, writer="ada")
+        moved = await model.control.set_premise("limit", 1, 1, writer="ops")
         await model.control.drain()
     explanation = await why(store, "case", model.reader.read_level("notes")[-1].sequence)
-    assert story([explanation.causes[-1].change]) == [("ada", "limit", 1)]
-    assert story(explanation.premises) == [("ada", "limit", 1)]
+    assert story([explanation.causes[-1].change]) == [("ops", "limit", 1)]
+    assert story(explanation.premises) == [("ops", "limit", 1)]
     assert story((await why(store, "case", moved.sequence)).premises) == [(None, "limit", 5)]
 
 

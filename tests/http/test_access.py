@@ -236,11 +236,11 @@ async def test_the_applications_own_authenticate_may_be_async_and_may_raise(host
 
     async with client_of(host, authenticate=authenticate) as http:
         assert failure(await http.get(f"{B}/regions")) == (402, "refused")
-        http.headers.update({"Cookie": "user=ann", "Sec-Fetch-Site": "cross-site"})
+        http.headers.update({"Cookie": "user=one", "Sec-Fetch-Site": "cross-site"})
         form = await http.post(f"{B}/levels/open", content=b'{"content": "forged"}')
         assert failure(form) == (403, "forbidden")
         await http.post(f"{B}/levels/open", json={"content": "preflighted"})
-    assert [each.writer for each in model.reader.read_level("open")] == ["app", "ann"]
+    assert [each.writer for each in model.reader.read_level("open")] == ["app", "one"]
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ def create(store, clock=None, *agents, schema=None, **options):
     )
 
 
-def keys_of(model, agent="ann"):
+def keys_of(model, agent="one"):
     return model.control.as_agent(agent).keys("memory")
 
 

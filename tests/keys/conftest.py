@@ -17,7 +17,7 @@ async def model(memory, clock):
 
 @pytest.fixture
 def board(model):
-    return model.control.as_agent("ann")
+    return model.control.as_agent("one")
 
 
 @pytest.fixture

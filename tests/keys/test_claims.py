@@ -33,7 +33,7 @@ def recorder(heard):
     async def record(board, note):
         heard.extend(change.content for change in await board.changes(note))
 
-    return Agent("ann", run=record, subscribes_to=["memory"])
+    return Agent("one", run=record, subscribes_to=["memory"])
 
 
 async def test_a_claim_belongs_to_its_token_and_not_to_a_name(model, keys):
@@ -42,9 +42,9 @@ async def test_a_claim_belongs_to_its_token_and_not_to_a_name(model, keys):
     changes = [keys.put("k", 2), keys.push("k", 2), keys.claim("k", 10)]
     changes += [change("k") for change in (keys.lock, keys.unlock, keys.take, keys.delete)]
     assert [(await change).cause for change in changes] == [CLAIMED] * 7
-    assert (await keys.get("k"), await keys.claimed_by("k")) == (1, "ann")
+    assert (await keys.get("k"), await keys.claimed_by("k")) == (1, "one")
     assert (await keys.put("other", 2, token=token)).cause is STALE
-    assert await keys_of(model, "bob").put("k", 3, token=token)
+    assert await keys_of(model, "two").put("k", 3, token=token)
     assert await keys.release("k", token)
     assert await keys.claimed_by("k") is None
     assert await keys.put("k", 4)
@@ -144,12 +144,12 @@ async def test_replay_years_later_shows_the_claim_until_a_run_logs_its_expiry(st
         token = await keys_of(model).claim("k", 10)
         await keys_of(model).put("k", 1, token=token)
         await model.control.abort("over")
-    assert (await replay(store, "b")).keys("memory").claimed_by("k") == "ann"
+    assert (await replay(store, "b")).keys("memory").claimed_by("k") == "one"
     async with attach(store) as model:
         assert (await keys_of(model).put("k", 2, token=token)).cause is STALE
     later = await replay(store, "b")
     assert later.keys("memory").claimed_by("k") is None
-    assert later.at(token).keys("memory").claimed_by("k") == "ann"
+    assert later.at(token).keys("memory").claimed_by("k") == "one"
     assert held(later) == {"k": ("unlocked", 1)}
 
 

@@ -89,8 +89,8 @@ def board():
 def test_keys_go_through_pipes_and_files_unchanged(run):
     make()
     dump = {"storage": {"a": {"Unlocked": "é\x9b"}, "b": {"Locked": 2}, "c": "Taken"}}
-    assert run(f"{LOAD} --writer ann", dump) == (0, "Loaded 3 keys into memory.\n", "")
-    assert board().keys("memory").entry("a").writer == "ann"
+    assert run(f"{LOAD} --writer one", dump) == (0, "Loaded 3 keys into memory.\n", "")
+    assert board().keys("memory").entry("a").writer == "one"
     _, printed, _ = run("keys dump b.db b memory")
     assert (json.loads(printed), printed.isascii()) == (dump, True)
     assert run("keys dump b.db b memory k.json") == (0, "Dumped 3 keys of memory to k.json.\n", "")
@@ -191,16 +191,16 @@ def test_the_history_commands_show_keys(run):
     asyncio.run(play())
     assert [line.split(None, 3)[3] for line in run("log b.db b --from 5")[1].splitlines()] == [
         "memory[b] opened as null",
-        "ann pushed to memory[a]: 2",
-        "ann took memory[b]",
-        "ann claimed memory[a] for 1 s",
-        "ann claimed memory[c] for 60 s",
+        "one pushed to memory[a]: 2",
+        "one took memory[b]",
+        "one claimed memory[a] for 1 s",
+        "one claimed memory[c] for 60 s",
         "the claim on memory[a] ran out",
     ]
-    rows = "a\tunlocked\t2\tann\t[1, 2]\nb\ttaken\t2\tann\t\nc\tabsent, claimed by ann\t0\t\t\n"
+    rows = "a\tunlocked\t2\tone\t[1, 2]\nb\ttaken\t2\tone\t\nc\tabsent, claimed by one\t0\t\t\n"
     assert rows in run("show b.db b")[1]
     shown = json.loads(run("show b.db b --json")[1])["regions"][0]
-    assert (shown["entries"]["a"]["value"], shown["claims"]) == ([1, 2], {"c": "ann"})
-    changed = "-\ta\tv1 unlocked\t(opening)\t1\n+\ta\tv2 unlocked\tann\t[1, 2]\n"
+    assert (shown["entries"]["a"]["value"], shown["claims"]) == ([1, 2], {"c": "one"})
+    changed = "-\ta\tv1 unlocked\t(opening)\t1\n+\ta\tv2 unlocked\tone\t[1, 2]\n"
     assert changed in run("diff b.db b --from 5")[1]
     assert "10\t(expiry)\tmemory" in run("why b.db b 10")[1]

@@ -127,7 +127,7 @@ async def test_a_version_is_per_key_and_never_comes_round_again(keys, clock):
     await keys.delete("a")
     assert await keys.put("a", 2, 1) == Conflict(0)
     await keys.put("a", 2, 0)
-    assert await keys.entry("a") == KeyEntry(KeyState.UNLOCKED, 2, 3, "ann", clock.now())
+    assert await keys.entry("a") == KeyEntry(KeyState.UNLOCKED, 2, 3, "one", clock.now())
 
 
 async def test_list_is_sorted_and_takes_a_prefix(keys):
@@ -214,12 +214,12 @@ async def test_the_rule_sees_each_change_and_the_keys_as_they_are_before_it(memo
 
     async with create(memory, admission_rule=rule) as model:
         group = [Put("memory", "k", 1, 0), Push("memory", "k", 2), Take("memory", "k")]
-        assert (await model.control.commit(group, writer="ann")).reason == "it stays"
+        assert (await model.control.commit(group, writer="one")).reason == "it stays"
         assert held(model.reader) == {}
     assert seen == [
-        (ProposedKeyWrite("ann", "memory", "k", "put", 1, 0), None),
-        (ProposedKeyWrite("ann", "memory", "k", "push", 2, None), 1),
-        (ProposedKeyWrite("ann", "memory", "k", "take", None, None), [1, 2]),
+        (ProposedKeyWrite("one", "memory", "k", "put", 1, 0), None),
+        (ProposedKeyWrite("one", "memory", "k", "push", 2, None), 1),
+        (ProposedKeyWrite("one", "memory", "k", "take", None, None), [1, 2]),
     ]
 
 

@@ -34,7 +34,7 @@ APPROVER = """
 import asyncio, sys
 from blackboard import SqliteStore
 from blackboard.plans import approve
-asyncio.run(approve(SqliteStore(sys.argv[1]), sys.argv[2], by="dana"))
+asyncio.run(approve(SqliteStore(sys.argv[1]), sys.argv[2], by="editor"))
 """
 
 
@@ -49,10 +49,10 @@ async def test_a_node_waits_at_an_approval_and_goes_on_in_a_later_run(store):
     waiting, gate = result.nodes["writer"], result.gates["finder->writer"]
     assert (waiting.state, waiting.reason) == ("waiting", "at the gate finder->writer")
     assert (gate.reached, gate.decision, gate.question) == (True, None, "Are the facts right?")
-    assert await approve(store, BOARD, "writer", by="dana", reason="read it") == "finder->writer"
+    assert await approve(store, BOARD, "writer", by="editor", reason="read it") == "finder->writer"
     result = await team.run(plan)
     decision = result.gates["finder->writer"].decision
-    assert (result.complete, decision.by, decision.reason) == (True, "dana", "read it")
+    assert (result.complete, decision.by, decision.reason) == (True, "editor", "read it")
     assert team.calls == {"finder": 1, "writer": 1}
 
 
@@ -78,12 +78,12 @@ async def test_a_refusal_blocks_until_the_gate_is_approved_after_all(store):
     team = Team(store)
     run = team.start(gated())
     await team.until("writer", "waiting")
-    await refuse(store, BOARD, by="dana", reason="too thin")
+    await refuse(store, BOARD, by="editor", reason="too thin")
     for result in await run, await team.run(gated()):
         status = result.nodes["writer"]
         assert status.state == "blocked"
-        assert status.reason == "dana refused the gate finder->writer: too thin"
-    await approve(store, BOARD, "finder -> writer", by="lee")
+        assert status.reason == "editor refused the gate finder->writer: too thin"
+    await approve(store, BOARD, "finder -> writer", by="counsel")
     assert (await team.run(gated())).complete
     assert team.calls == {"finder": 1, "writer": 1}
 
@@ -92,8 +92,8 @@ async def test_an_approval_straight_after_a_refusal_is_not_lost_to_the_runs_end(
     team = Team(store)
     run = team.start(gated())
     await team.until("writer", "waiting")
-    await refuse(store, BOARD, by="dana")
-    await approve(store, BOARD, by="dana")
+    await refuse(store, BOARD, by="editor")
+    await approve(store, BOARD, by="editor")
     await run
     assert (await team.run(gated(), gate_timeout=0)).complete
 
@@ -103,7 +103,7 @@ async def test_a_gate_opens_while_another_node_is_still_running(store):
     team = Team(store, slow=slow)
     run = team.start(replace(gated(), nodes=[FINDER, WRITER, finder_called("slow")]))
     await team.until("writer", "waiting")
-    await approve(store, BOARD, by="dana")
+    await approve(store, BOARD, by="editor")
     await team.until("writer", "done")
     slow.go.set()
     assert (await run).complete
@@ -114,7 +114,7 @@ async def test_two_runs_waiting_at_one_gate_pay_no_worker_twice(store):
     runs = [first.start(gated()), second.start(gated())]
     for team in first, second:
         await team.until("writer", "waiting")
-    await approve(store, BOARD, by="dana")
+    await approve(store, BOARD, by="editor")
     assert [result.complete for result in await asyncio.gather(*runs)] == [True, True]
     assert first.calls + second.calls == {"finder": 1, "writer": 1}
 
@@ -124,7 +124,7 @@ async def test_a_gate_from_root_holds_the_first_node(store):
     plan = plan_of(edges=[Edge(ROOT, "finder", ["mission"], "approval")])
     result = await team.run(plan, gate_timeout=0)
     assert (states(result), team.calls) == ({"finder": "waiting", "writer": "pending"}, {})
-    assert await approve(store, BOARD, by="dana") == "ROOT->finder"
+    assert await approve(store, BOARD, by="editor") == "ROOT->finder"
     assert (await team.run(plan)).complete
 
 
@@ -133,7 +133,7 @@ async def test_a_gate_to_root_holds_the_artifact_and_approval_alone_completes_th
     result = await Team(store).run(plan, gate_timeout=0)
     assert set(states(result).values()) == {"done"}
     assert (result.complete, result.artifacts) == (False, {})
-    await approve(store, BOARD, by="dana")
+    await approve(store, BOARD, by="editor")
     reader = await replay(store, BOARD)
     assert reader.outcome() == Completed()
     assert read_plan(reader).artifacts["memo"].content == "Welcome"
@@ -161,7 +161,7 @@ async def test_a_check_judges_the_payload_and_a_later_run_asks_it_again(edge, pa
     assert result.gates[edge.name].decision.reason == "too thin; too old"
     assert edge.child not in team.calls
     with pytest.raises(ArgumentError, match="no such gate is waiting"):
-        await approve(team.store, BOARD, edge.name, by="dana")
+        await approve(team.store, BOARD, edge.name, by="editor")
     assert (await team.run(plan, checks={"enough": check})).complete
     assert shown == [payload, payload]
     assert team.calls == {"finder": 1, "writer": 1}
@@ -210,19 +210,19 @@ async def test_a_decision_that_cannot_be_made_says_why_and_what_is_waiting():
         ("nobody", "no such gate is waiting"),
     ]:
         with pytest.raises(ArgumentError, match=words):
-            await approve(team.store, BOARD, gate, by="dana")
+            await approve(team.store, BOARD, gate, by="editor")
     with pytest.raises(ArgumentError, match="names a person"):
         await approve(team.store, BOARD, "other", by="orchestrator")
-    await approve(team.store, BOARD, "other", by="dana")
+    await approve(team.store, BOARD, "other", by="editor")
     with pytest.raises(ArgumentError, match="is already open"):
-        await refuse(team.store, BOARD, "ROOT->other", by="lee")
+        await refuse(team.store, BOARD, "ROOT->other", by="counsel")
 
 
 async def test_a_board_with_no_plan_is_left_as_it_is():
     store = InMemoryStore()
     async with create_model(board_id=BOARD, store=store, regions=[Level("notes")]):
         log = await events_of(store)
-    for call in approve(store, BOARD, by="dana"), Team(store).run():
+    for call in approve(store, BOARD, by="editor"), Team(store).run():
         with pytest.raises(ArgumentError, match="holds no plan"):
             await call
     assert await events_of(store) == log

@@ -12,16 +12,16 @@ REGIONS = [Level("signals"), Level("findings"), Premise("limit"), Keys("memory")
 
 @asynccontextmanager
 async def opened(where="local", regions=REGIONS, *, store=None, clock=None, **rules):
-    """Yields the model, and the board of the agent "ada"."""
+    """Yields the model, and the board of the agent "ops"."""
     premises = {region.name: 500 for region in regions if region.kind == "premise"}
     async with AsyncExitStack() as exits:
         host = Host(store or InMemoryStore(), rules=Rules(regions, **rules), clock=clock)
         await exits.enter_async_context(host)
         model = await host.create("b", premises=premises)
-        board = model.control.as_agent("ada")
+        board = model.control.as_agent("ops")
         if where == "remote":
             url = await exits.enter_async_context(serving(create_app(host)))
-            board = await exits.enter_async_context(BoardClient(url, "b", "ada", outage_timeout=0))
+            board = await exits.enter_async_context(BoardClient(url, "b", "ops", outage_timeout=0))
         yield model, board
 
 

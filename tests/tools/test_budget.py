@@ -103,7 +103,7 @@ async def test_the_cursor_passes_one_huge_contribution_within_the_default_budget
 async def test_regions_keys_and_notifications_are_cut_too(budget, stem):
     names = [f"{stem}{number:02}" for number in range(40)]
     regions = [Keys(names[0]), *(Level(name, schema=list[str]) for name in names[1:])]
-    agents = [Agent("ada", subscribes_to=names)]
+    agents = [Agent("ops", subscribes_to=names)]
     async with opened(regions=regions, agents=agents) as (model, board):
         other = model.control.as_agent(names[0])
         await other.commit([Write(name, ["x" * 20]) for name in names[1:]])

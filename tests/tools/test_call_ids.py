@@ -23,12 +23,12 @@ async def test_a_repeated_call_writes_once_however_it_is_spelt_or_sent(where):
 async def test_a_reused_id_swallows_no_other_content_region_or_agent(where):
     async with opened(where) as (model, board):
         toolset = await ToolSet.for_board(board)
-        bobs = await ToolSet.for_board(model.control.as_agent("bob"))
+        others = await ToolSet.for_board(model.control.as_agent("two"))
         for tools, level, content in (
             (toolset, "findings", 1),
             (toolset, "findings", 2),
             (toolset, "signals", 1),
-            (bobs, "findings", 1),
+            (others, "findings", 1),
         ):
             await call(tools, "write", "call_0", level=level, content=content)
         assert (contents(model), contents(model, "signals")) == ([1, 2, 1], [1])
@@ -51,10 +51,10 @@ async def test_the_same_write_lands_in_each_turn_but_not_again_in_a_retry(clock)
         if len(attempts) == 1:
             raise ConnectionError
 
-    agents = [Agent("ada", run=run, subscribes_to=["signals"])]
+    agents = [Agent("ops", run=run, subscribes_to=["signals"])]
     async with opened(agents=agents, clock=clock) as (model, _):
         for signal in range(2):
-            await model.control.write("signals", signal, writer="bob")
+            await model.control.write("signals", signal, writer="two")
             await model.control.drain()
         assert (len(attempts), contents(model)) == (3, [1, 1])
 
@@ -82,7 +82,7 @@ async def test_a_push_with_a_unique_id_lands_once_through_a_new_toolset():
 async def test_a_repeated_take_gives_the_same_value_until_the_id_is_seen_to_be_reused(where):
     async with opened(where) as (model, board):
         toolset = await ToolSet.for_board(board)
-        queue = model.control.as_agent("bob").keys("memory")
+        queue = model.control.as_agent("two").keys("memory")
         await queue.put("k", "first")
         assert (await call(toolset, "take_key", "call_0", **KEY))["value"] == "first"
         await queue.put("k", "second")

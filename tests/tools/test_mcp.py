@@ -48,7 +48,7 @@ async def echo(board, note):
 
 def build(board_id):
     agents = [Agent("echo", run=echo, subscribes_to=["signals"])]
-    agents.append(Agent("ada", writes_to=["findings"]))
+    agents.append(Agent("ops", writes_to=["findings"]))
     return Rules([Level("signals"), Level("findings", schema=list[str])], agents, rule)
 """
 
@@ -62,7 +62,7 @@ def board(tmp_path):
 
 @asynccontextmanager
 async def assistant(folder, *options, place="b.sqlite3", env=None, **client):
-    arguments = [*COMMAND, place, "b", "--agent", "ada", *options]
+    arguments = [*COMMAND, place, "b", "--agent", "ops", *options]
     command = StdioServerParameters(command=sys.executable, args=arguments, cwd=folder, env=env)
     with (folder / "stderr").open("w") as errors:
         async with Client(stdio_client(command, errlog=errors), **client) as connected:
@@ -89,7 +89,7 @@ async def listed(client):
 
 
 def declaration(model):
-    return state_of(model.reader).agents["ada"].declaration
+    return state_of(model.reader).agents["ops"].declaration
 
 
 async def test_an_assistant_waits_reads_writes_and_acknowledges_on_a_store(board, tmp_path):
@@ -107,7 +107,7 @@ async def test_an_assistant_waits_reads_writes_and_acknowledges_on_a_store(board
         await use(client, "ack", notification_id=note["notification_id"])
         await model.control.drain(10)
         assert contents(model) == [["é"], ["é"]]
-        assert list(state_of(model.reader).agents) == ["ada"]
+        assert list(state_of(model.reader).agents) == ["ops"]
         assert declaration(model).subscribes_to == ("findings", "signals")
 
         async with client.listen(tools_list_changed=True) as changes, asyncio.timeout(10):
@@ -118,7 +118,7 @@ async def test_an_assistant_waits_reads_writes_and_acknowledges_on_a_store(board
 
 
 async def test_an_ended_run_stays_ended_and_the_next_is_joined(board, tmp_path):
-    async with board(agents=[Agent("ada", writes_to=["signals", "findings"])]) as model:
+    async with board(agents=[Agent("ops", writes_to=["signals", "findings"])]) as model:
         await model.control.abort("enough")
     async with assistant(tmp_path, "--subscribe", "findings") as client:
         assert (await use(client, "write", level="signals", content=1))["cause"] == "run_closed"
@@ -140,13 +140,13 @@ async def test_an_older_client_works_on_a_server_with_a_token_and_keeps_its_scop
         if isinstance(message, types.ToolListChangedNotification):
             told.set()
 
-    agent = Agent("ada", subscribes_to=["signals"], writes_to=["findings"])
+    agent = Agent("ops", subscribes_to=["signals"], writes_to=["findings"])
     async with Host(InMemoryStore(), rules=Rules(REGIONS, [agent])) as host:
         model = await host.create("b")
         before = declaration(model)
-        tokens = BearerTokens({"secret": Credential("ada", None)})
+        tokens = BearerTokens({"secret": Credential("ops", None)})
         async with serving(create_app(host, authenticate=tokens)) as url:
-            refused = await started(tmp_path, url, "b", "--agent", "ada", BLACKBOARD_TOKEN="wrong")
+            refused = await started(tmp_path, url, "b", "--agent", "ops", BLACKBOARD_TOKEN="wrong")
             env = {"BLACKBOARD_TOKEN": "secret\n"}
             async with assistant(
                 tmp_path, place=url, env=env, mode="legacy", message_handler=hear
@@ -189,7 +189,7 @@ async def test_stdout_carries_only_the_protocol_and_the_server_stops(board, tmp_
     write = {"name": "blackboard_write", "arguments": {"level": "findings", "content": []}}
     async with board(), asyncio.timeout(30):
         server = await started(
-            tmp_path, "b.sqlite3", "b", "--agent", "ada", "--rules", "rules:build"
+            tmp_path, "b.sqlite3", "b", "--agent", "ops", "--rules", "rules:build"
         )
 
         def send(method, **rest):
@@ -222,10 +222,10 @@ async def test_a_mistake_at_start_up_is_one_line_on_stderr(board, tmp_path):
 
     async with board(agents=[Agent("triage", run=run, subscribes_to=["signals"])]):
         await asyncio.gather(
-            fails("missing.sqlite3 b --agent ada", "missing.sqlite3"),
-            fails("b.sqlite3 b --agent ada --subscribe signal", "did you mean 'signals'"),
+            fails("missing.sqlite3 b --agent ops", "missing.sqlite3"),
+            fails("b.sqlite3 b --agent ops --subscribe signal", "did you mean 'signals'"),
             fails("b.sqlite3 b --agent triage", "another name"),
-            fails("http:// b --agent ada --rules rules:build", "leave out --rules"),
+            fails("http:// b --agent ops --rules rules:build", "leave out --rules"),
         )
     assert not (tmp_path / "missing.sqlite3").exists()
 
@@ -246,7 +246,7 @@ async def test_the_tool_list_outlives_the_boards_server():
     async with Host(InMemoryStore(), rules=Rules(REGIONS)) as host:
         await host.create("b")
         async with serving(create_app(host)) as url:
-            board = BoardClient(url, "b", "ada", outage_timeout=0)
+            board = BoardClient(url, "b", "ops", outage_timeout=0)
             current = partial(ToolSet.for_board, board)
             server = ToolServer(await current(), current).server
         async with board, Client(server) as client:

@@ -162,7 +162,7 @@ async def test_a_schema_that_regions_share_is_shown_once():
 
 
 async def test_the_tools_list_only_what_the_agent_may_use(where):
-    agent = Agent("ada", reads_from=["signals", "limit"], writes_to=["findings"])
+    agent = Agent("ops", reads_from=["signals", "limit"], writes_to=["findings"])
     async with opened(where, agents=[agent]) as (_, board):
         toolset = await ToolSet.for_board(board)
     found = schemas(toolset)

@@ -26,7 +26,7 @@ MISTAKES = [
     ("write", {"level": "finding", "content": 1}, ["'findings', 'signals'"]),
     ("write", {"level": "limit", "content": 1}, ["'findings', 'signals'"]),
     ("write", {"level": "", "content": 1}, ["empty", "'findings', 'signals'"]),
-    ("write", {"level": "findings", "content": 1, "writer": "bob"}, ["unknown field `writer`"]),
+    ("write", {"level": "findings", "content": 1, "writer": "two"}, ["unknown field `writer`"]),
     ("write", {"level": "findings", "content": 1, "x" * 9000: 1}, ["takes a JSON object"]),
     ("write", '{"level": "findings", "content": ', ["column 34", "`content` (JSON)"]),
     ("write", '{"level": "findings", "content": NaN}', ["NaN"]),
@@ -70,8 +70,8 @@ async def test_arguments_are_an_object_or_json_text_and_the_writer_is_the_agent(
         assert first.value == Written(model.reader.sequence - 1)
         read = await call(toolset, "read_level", level="findings", from_sequence=None)
         assert [(each["writer"], each["content"]) for each in read["contributions"]] == [
-            ("ada", None),
-            ("ada", {"é": [1]}),
+            ("ops", None),
+            ("ops", {"é": [1]}),
         ]
         for nothing in None, "", " ", "null", {}:
             assert (await toolset.run("blackboard_read_regions", nothing)).value == REGIONS
@@ -82,7 +82,7 @@ async def test_refusals_and_conflicts_are_ordinary_results_with_a_reason(where):
         return Reject("no rumours") if getattr(proposed, "content", "") == "rumour" else Accept()
 
     regions = [*REGIONS, Level("counts", schema=int)]
-    agents = [Agent("ada", writes_to=["findings", "limit", "counts"])]
+    agents = [Agent("ops", writes_to=["findings", "limit", "counts"])]
     async with opened(where, regions, agents=agents, admission_rule=rule) as (model, board):
         toolset = await ToolSet.for_board(board)
         refused = await call(toolset, "write", level="findings", content="rumour")
@@ -123,7 +123,7 @@ async def test_a_premise_is_read_and_set_by_version(where):
         assert await call(toolset, "read_premise", premise="later") == {"version": 0, "unset": True}
         await call(toolset, "set_premise", premise="later", value=[1], expected_version=0)
         read = await call(toolset, "read_premise", premise="later")
-        assert read == {"version": 1, "writer": "ada", "value": [1]}
+        assert read == {"version": 1, "writer": "ops", "value": [1]}
 
 
 async def test_every_key_tool_does_what_it_says(where):
@@ -151,8 +151,8 @@ async def test_every_key_tool_does_what_it_says(where):
 
 
 async def test_a_region_outside_the_read_scope_cannot_be_read(where):
-    async with opened(where, agents=[Agent("ada", reads_from=["signals"])]) as (model, board):
-        await model.control.write("findings", "secret", writer="bob")
+    async with opened(where, agents=[Agent("ops", reads_from=["signals"])]) as (model, board):
+        await model.control.write("findings", "secret", writer="two")
         toolset = await ToolSet.for_board(board)
         assert (await toolset.run("blackboard_read_level", {"level": "findings"})).is_error
         assert (await call(toolset, "read_board"))["changes"] == []
@@ -175,10 +175,10 @@ async def test_a_narrowed_set_neither_owns_nor_runs_the_other_tools():
 
 
 async def test_a_pulling_agent_waits_acknowledges_and_hears_of_the_end(where):
-    async with opened(where, agents=[Agent("ada", subscribes_to=["signals"])]) as (model, board):
+    async with opened(where, agents=[Agent("ops", subscribes_to=["signals"])]) as (model, board):
         toolset = await ToolSet.for_board(board, ack=True, wait=True)
         assert (await call(toolset, "wait", seconds=0.02))["why"] == "nothing came in time"
-        written = await model.control.write("signals", 1, writer="bob")
+        written = await model.control.write("signals", 1, writer="two")
         note = (await call(toolset, "wait"))["notification"]
         assert (note["notification_id"], note["regions"]) == (written.sequence, ["signals"])
         assert (await toolset.run("blackboard_ack", {"notification_id": 999})).is_error

@@ -39,7 +39,7 @@ async def test_a_write_is_not_blamed_for_an_earlier_one_that_has_gone_stale(wher
     async with opened(where) as (model, board):
         toolset = await ToolSet.for_board(board, staged=True)
         await call(toolset, "set_premise", premise="limit", value=1, expected_version=1)
-        await model.control.set_premise("limit", 9, 1, writer="bob")
+        await model.control.set_premise("limit", 9, 1, writer="two")
         refused = await call(toolset, "write", level="findings", content=1)
         assert refused["cause"] == "stale"
         assert "staged earlier" in refused["reason"]
@@ -82,9 +82,9 @@ async def test_a_turn_retried_after_a_provider_error_doubles_nothing(where):
             raise ConnectionError
         return toolset.commands
 
-    agent = Agent("ada", run=run if where == "local" else None, subscribes_to=["signals"])
+    agent = Agent("ops", run=run if where == "local" else None, subscribes_to=["signals"])
     async with opened(where, agents=[agent], goal=lambda r: r.count("findings")) as (model, board):
-        await model.control.write("signals", 1, writer="bob")
+        await model.control.write("signals", 1, writer="two")
         async with asyncio.timeout(20):
             await (model.control.wait_closed() if where == "local" else board.serve(run))
         assert contents(model) == ["attempt 2"]
