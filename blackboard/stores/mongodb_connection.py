@@ -82,7 +82,7 @@ class MongoConnection:
                 await client.close()
 
     async def greet(self) -> timedelta:
-        """Learn what kind of server this is, and return how far ahead its clock runs."""
+        """Adapt to the kind of server this is, and return how far ahead its clock runs."""
         samples = []
         # The first exchange may include connecting, so the quicker one counts.
         for _ in range(2):
@@ -93,6 +93,10 @@ class MongoConnection:
             taken = datetime.now(UTC) - sent
             samples.append((taken, hello["localTime"] - sent - taken / 2))
         self._is_standalone = "setName" not in hello and hello.get("msg") != "isdbgrid"
+        if self._is_standalone:
+            # From 8.0, the server leaves a majority write's wait for the journal to replication.
+            # With none, it answers before the flush, in spite of j. For w=1 it does wait.
+            self.collection = self.collection.with_options(write_concern=WriteConcern(1, j=True))
         offset: timedelta = min(samples)[1]
         return offset
 

@@ -60,6 +60,19 @@ def failing(client, commands, times=1, **how):
         client.admin.command("configureFailPoint", "failCommand", mode="off")
 
 
+async def check_it_waits_for_the_journal(client, call):
+    point = "pauseJournalFlusherBeforeFlush"
+    entered = client.admin.command("configureFailPoint", point, mode="alwaysOn")["count"]
+    try:
+        client.admin.command("waitForFailPoint", point, timesEntered=entered + 1, maxTimeMS=30_000)
+        task = asyncio.create_task(call)
+        answered, _ = await asyncio.wait([task], timeout=0.3)
+    finally:
+        client.admin.command("configureFailPoint", point, mode="off")
+    await task
+    assert not answered
+
+
 class Commands(monitoring.CommandListener):
     def __init__(self):
         self.sent = []
@@ -82,11 +95,11 @@ async def test_an_append_is_one_durable_command_whatever_the_client_prefers(mong
             commands.sent.clear()
             assert await store.append(log, commit_at(2))
             [append] = commands.sent
-            assert append["writeConcern"] == {"w": "majority", "j": True}
+            assert append["writeConcern"] == {"w": 1, "j": True}
             await store.read(log, 1, 10, 1000)
             *finds, flush = commands.sent[1:]
             assert {find["readConcern"]["level"] for find in finds} == {"majority"}
-            assert flush["writeConcern"] == {"w": "majority", "j": True}
+            assert flush["writeConcern"] == {"w": 1, "j": True}
         assert await client.admin.command("ping") == {"ok": 1}
 
 
@@ -154,17 +167,13 @@ async def test_finding_listing_and_paging_touch_only_what_they_return(store, dat
     assert max(op["docsExamined"] for op in database.system.profile.find({"op": "query"})) == 1
 
 
-async def test_a_read_makes_a_standalone_server_journal_what_it_showed(store, database):
-    def journal_syncs():
-        log = database.command("serverStatus")["wiredTiger"]["log"]
-        return log["log sync operations"]
-
+@pytest.mark.parametrize("call", ["append", "read", "find", "delete"])
+async def test_a_standalone_server_gives_no_answer_ahead_of_its_journal(store, database, call):
     log = await new_board(store, "board")
-    before = journal_syncs()
-    for number in range(20):
-        database.unjournalled.insert_one({"_id": number})
-        await store.read(log, 1, 10, 1000)
-    assert journal_syncs() - before >= 20
+    arguments = {"append": [log, commit_at(2)], "read": [log, 1, 10, 1000], "find": ["board"]}
+    await check_it_waits_for_the_journal(
+        database.client, getattr(store, call)(*arguments.get(call, [log]))
+    )
 
 
 async def test_a_user_who_may_not_write_can_still_read(store, database):
@@ -289,7 +298,7 @@ def test_only_the_constructor_needs_the_driver():
     assert "MongoStore needs the 'mongodb' extra" in done.stderr
 
 
-async def test_a_replica_set_keeps_races_exact_and_a_write_retried_by_the_driver_lands_once():
+async def test_a_replica_set_keeps_races_exact_and_its_writes_land_once_and_durably():
     suite = StoreConformance()
     with running_mongod(replica_set=True) as server, server.client() as client:
         for check in [
@@ -310,3 +319,11 @@ async def test_a_replica_set_keeps_races_exact_and_a_write_retried_by_the_driver
             with failing(client, ["update"], **retry):
                 assert await store.append(log, commit) is True
             assert (await read_all(store, log))[1:] == [commit]
+            await check_it_waits_for_the_journal(client, store.append(log, commit_at(3)))
+        commands = Commands()
+        async with (
+            AsyncMongoClient(url, w=1, event_listeners=[commands]) as lax,
+            MongoStore(lax.get_default_database()) as store,
+        ):
+            assert await store.append(log, commit_at(4))
+            assert commands.sent[-1]["writeConcern"] == {"w": "majority", "j": True}
