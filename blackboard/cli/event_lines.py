@@ -6,6 +6,7 @@ import msgspec
 
 from blackboard import events
 from blackboard.cli.terminal import Style, say, shortened
+from blackboard.history.phrases import describe_ending, describe_limits, start_of
 
 MAX_DESCRIPTION_CHARACTERS = 160
 
@@ -82,9 +83,10 @@ def _describe(event: events.Event) -> str:
         case events.BoardForked():
             return f"from {event.origin_board_id} at {event.origin_sequence}"
         case events.RunOpened():
-            return _describe_limits(event)
+            limits = describe_limits(event)
+            return f"{limits}; with {_names(event.functions)}" if event.functions else limits
         case events.RunClosed():
-            return _describe_end(event)
+            return describe_ending(event)
         case _:
             # A kind of event with no wording of its own still shows all it holds.
             fields = msgspec.structs.asdict(event)
@@ -110,29 +112,8 @@ def _describe_key_change(event: events.KeyEvent) -> str:
             return done
 
 
-def _describe_limits(event: events.RunOpened) -> str:
-    limits = [
-        event.wall_clock and f"wall clock {event.wall_clock:g} s",
-        event.idle and f"idle {event.idle:g} s",
-        event.max_writes and f"at most {event.max_writes:,} writes",
-    ]
-    described = ", ".join(limit for limit in limits if isinstance(limit, str)) or "no limits"
-    return f"{described}; with {_names(event.functions)}" if event.functions else described
-
-
-def _describe_end(event: events.RunClosed) -> str:
-    parts = [f"{event.outcome}: {event.reason}" if event.reason else event.outcome]
-    if event.failed:
-        parts.append(f"gave up: {_names(event.failed)}")
-    if event.unfinished:
-        parts.append(f"unfinished: {_names(event.unfinished)}")
-    return "; ".join(parts)
-
-
 def _preview(content: object) -> str:
-    # Four bytes are enough for any character, so a description is cut later, and visibly.
-    head = msgspec.json.encode(content)[: 4 * (MAX_DESCRIPTION_CHARACTERS + 1)]
-    return head.decode(errors="ignore")
+    return start_of(msgspec.json.encode(content), MAX_DESCRIPTION_CHARACTERS)
 
 
 def _span(first: int, last: int) -> str:

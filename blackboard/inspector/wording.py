@@ -3,6 +3,7 @@
 import msgspec
 
 from blackboard.core import events
+from blackboard.history.phrases import describe_ending, describe_limits, start_of
 
 PREVIEW_CHARACTERS = 160
 MAX_INDENTED_BYTES = 256 * 1024
@@ -27,8 +28,7 @@ def shortened(text: str, most: int = PREVIEW_CHARACTERS) -> str:
 
 def preview(content: bytes) -> str:
     """The start of some JSON. It travels as text, since a browser would round long numbers."""
-    # No character is longer than four bytes.
-    return shortened(content[: 4 * (PREVIEW_CHARACTERS + 1)].decode(errors="ignore"))
+    return shortened(start_of(content, PREVIEW_CHARACTERS))
 
 
 def indented(content: bytes) -> str:
@@ -69,25 +69,8 @@ def describe(event: events.Event) -> tuple[str, str, str]:
         case events.BoardForked():
             return "run", "Forked", f"from {event.origin_board_id} at #{event.origin_sequence}"
         case events.RunOpened():
-            return "run", "Run opened", _limits(event)
+            return "run", "Run opened", describe_limits(event)
         case events.RunClosed():
-            return "run", "Run ended", _ending(event)
+            return "run", "Run ended", describe_ending(event)
         case _:
             return "note", type(event).__name__, ""
-
-
-def _limits(event: events.RunOpened) -> str:
-    limits = {
-        "wall clock {:g} s": event.wall_clock,
-        "idle {:g} s": event.idle,
-        "at most {:,} writes": event.max_writes,
-    }
-    return ", ".join(form.format(limit) for form, limit in limits.items() if limit) or "no limits"
-
-
-def _ending(event: events.RunClosed) -> str:
-    parts = [f"{event.outcome}: {event.reason}" if event.reason else event.outcome]
-    for label, names in ("gave up", event.failed), ("unfinished", event.unfinished):
-        if names:
-            parts.append(f"{label}: {', '.join(names)}")
-    return "; ".join(parts)
