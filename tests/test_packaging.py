@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
+HAS_GIT = shutil.which("git") is not None
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 # Git's variables, as in a hook, would aim the throwaway repository's commands at the real one.
 ENVIRONMENT = {
@@ -92,6 +93,11 @@ def run_the_demo(folder, scripts):
 
 @pytest.fixture
 def source(tmp_path):
+    if not (HAS_GIT and (ROOT / ".git").exists()):
+        # Nothing says what is tracked, as in a downloaded archive: take what is not ignored.
+        ignored = [pattern.rstrip("/") for pattern in (ROOT / ".gitignore").read_text().split()]
+        ignore = shutil.ignore_patterns(".git", *ignored)
+        return shutil.copytree(ROOT, tmp_path / "source", ignore=ignore)
     tracked = run(ROOT, "git", "ls-files", "-z").stdout.split("\0")
     for name in tracked:
         if (ROOT / name).is_file():
@@ -148,6 +154,7 @@ def require_that_commands_name_their_extra(folder, scripts, board):
         assert line.endswith(f'pip install ".[{extra}]"')
 
 
+@pytest.mark.skipif(not HAS_GIT, reason="git is not on PATH; install it, as with `apt install git`")
 def test_an_install_from_a_git_url_runs_the_demo(source, tmp_path):
     settings = "user.name=test", "user.email=test@example.com", "commit.gpgsign=false"
     git = "git", *(word for setting in settings for word in ("-c", setting))
