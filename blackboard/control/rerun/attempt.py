@@ -17,6 +17,7 @@ from blackboard.control.rerun.recording import (
     Place,
     RecordedTurn,
     RecordedWork,
+    commands_in,
     lead_of,
     writes_in,
 )
@@ -132,6 +133,10 @@ class Attempt:
                     self._land(index)
         return len(self._writes) < waiting
 
+    def waits_to_write(self, recorded: list[events.WriteEvent]) -> bool:
+        is_mine = recorded[0].writer == self.turn.note.agent
+        return is_mine and any(_likeness(group, recorded) == 2 for group, _ in self._writes)
+
     def stop(self) -> None:
         self.is_over = True
         self.runner.disown()
@@ -157,6 +162,10 @@ class Attempt:
             if self._wake_the_passed():
                 continue
             if not self._writes:
+                record = self.record
+                # One that pulled had to write what its code may now return.
+                if record and record.implied_start and not any(map(commands_in, record.groups)):
+                    await self.run_to_end()
                 return
             likeness = [_likeness(group, expected) for group, _ in self._writes]
             self._land(likeness.index(max(likeness)))

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from blackboard.control.rerun import choosing, feeding, timing
 from blackboard.control.rerun.attempt import MOST_TRIES, Attempt
+from blackboard.control.rerun.implied_turns import imply_turns
 from blackboard.control.rerun.recording import (
     Commanded,
     Group,
@@ -16,12 +17,11 @@ from blackboard.control.rerun.recording import (
     Recording,
     commands_in,
     takes_a_sequence,
-    turn_of,
     writes_in,
 )
 from blackboard.control.rerun.sequences import Sequences
 from blackboard.control.rerun.stage import Stage
-from blackboard.core.application.agents import delivery_of
+from blackboard.core.application.agents import Agent, delivery_of
 from blackboard.core.application.rules import Rules
 from blackboard.core.decide import ending, keys, regions, registration, turns
 from blackboard.core.errors import ArgumentError, UndeclaredRegionError
@@ -55,7 +55,17 @@ class Director:
         self._recording = recording
         self._batch = self.stage.batch
         self._agents = {each.name: each for each in rules.agents if delivery_of(each) == "run"}
-        self._unregistered = [name for name in self._agents if name not in recording.turn_takers]
+        imply_turns(recording, self._agents)
+        # An agent that has no code here is fed in, so of its declaration only the scope counts.
+        self._declared = {
+            each.name: Agent(each.name, subscribes_to=(), writes_to=each.writes_to)
+            for each in rules.agents
+            if each.writes_to is not None
+        } | self._agents
+        self._followed = (recording.turn_takers & self._agents.keys()) | {
+            name for name in self._declared.keys() - self._agents if name in recording.state.agents
+        }
+        self._unregistered = [name for name in self._declared if name not in self._followed]
         self._sequences = Sequences()
         self._then = BoardState()
         self._agenda_then = Agenda(self._then)
@@ -90,17 +100,24 @@ class Director:
         if state.claims.live:
             while not stage.decide(keys.expire_claims):
                 pass
-        if isinstance(start := group[0], events.TurnStarted):
+        turn = self._recording.turn_of(group)
+        record = self._recording.turns.get(turn)
+        start = record.implied_start if record and turn == group[0].sequence else None
+        if start and self._is_playing(start.agent):
+            self._follow(start)
+        if isinstance(group[0], events.TurnStarted):
+            start = group[0]
             while self._is_playing(start.agent) and (
                 due := stage.decide(choosing.better_than, start)
             ):
                 await self._take_new_turn(due)
         count = len(state.writes)
-        record = self._recording.turns.get(turn_of(group))
         if record is not None:
             record.groups.popleft()
-        if attempt := self._attempts.get(turn_of(group)):
+        if attempt := self._attempts.get(turn):
             await attempt.play(group)
+        elif written and not turn and (straggler := self._straggler_with(written)):
+            await straggler.play(group)
         elif timer := timing.fallen_due_in(group, self._then):
             stage.decide(timing.land, timer)
         else:
@@ -115,15 +132,23 @@ class Director:
             self._then.apply(event)
         self._then.keep()
         if attempt and (attempt.is_over or (record and not record.groups)):
-            self._retire(self._attempts.pop(turn_of(group)))
+            self._retire(self._attempts.pop(turn))
         if written:
             self._answer_the_unlogged()
 
+    def _straggler_with(self, written: list[events.WriteEvent]) -> Attempt | None:
+        """A remote turn that has lost its lease goes on, but its writes no longer name it."""
+        name = written[0].writer or ""
+        if name not in self._agents or name not in self._then.agents:
+            return None
+        leased = {work.turn for work in self._then.agents[name].leased()}
+        lapsed = (each for turn, each in self._attempts.items() if turn not in leased)
+        return next((each for each in lapsed if each.waits_to_write(written)), None)
+
     def _feed(self, group: Group) -> None:
-        stage, written = self.stage, commands_in(group)
+        stage, written, turn = self.stage, commands_in(group), self._recording.turn_of(group)
         for event in group:
             name = getattr(event, "agent", "")
-            is_followed = name in self._agents and name in self._recording.turn_takers
             is_playing = self._is_playing(name)
             if isinstance(event, events.RunOpened):
                 stage.decide(feeding.open_run, event)
@@ -131,7 +156,7 @@ class Director:
                 stage.decide(feeding.declare, event)
             elif isinstance(event, events.BoardForked):
                 stage.decide(feeding.fork, event)
-            elif isinstance(event, events.AgentRegistered) and is_followed:
+            elif isinstance(event, events.AgentRegistered) and name in self._followed:
                 self._unregistered.append(name)
             elif written and event is written[0] and not self._is_made_again(written[0]):
                 stage.decide(feeding.write, written, self._recording, self._sequences)
@@ -139,7 +164,7 @@ class Director:
                 self._follow(event)
             elif isinstance(event, events.RetryRequested) and is_playing:
                 stage.decide(turns.retry, name, event.fresh)
-            elif isinstance(event, events.Acknowledged) and is_playing and not turn_of(group):
+            elif isinstance(event, events.Acknowledged) and is_playing and not turn:
                 stage.decide(turns.acknowledge, name, self._sequences.through(event.cursor))
         if self._batch.run.closed is None:
             if not self._then.head:
@@ -149,22 +174,23 @@ class Director:
             self._register()
 
     def _is_playing(self, name: str) -> bool:
-        is_followed = name in self._agents and name in self._recording.turn_takers
+        is_followed = name in self._agents and name in self._followed
         return is_followed and name in self._batch.state.agents and self._batch.run.closed is None
 
     def _is_made_again(self, write: Commanded) -> bool:
         """What was written under an agent's name outside its turns is not its code's doing."""
-        is_outside = write.turn is None and write.writer in self._recording.turn_takers
-        return write.writer in self._agents and not is_outside
+        name, recording = write.writer, self._recording
+        names_turns = name in recording.turn_takers and name not in recording.pullers
+        return name in self._agents and not (names_turns and write.turn is None)
 
     def _register(self, must: bool = False) -> None:
         """An agent joins once the regions that it names have been declared."""
         names, self._unregistered = self._unregistered, []
         for name in names:
             try:
-                self.stage.decide(registration.register, self._agents[name])
+                self.stage.decide(registration.register, self._declared[name])
             except UndeclaredRegionError:
-                agent = self._agents[name]
+                agent = self._declared[name]
                 scopes = agent.subscribes_to, agent.writes_to, agent.reads_from, {agent.dead_letter}
                 named = {region for scope in scopes for region in scope or () if region}
                 if must or named - {*self._recording.state.regions, *self._batch.state.regions}:

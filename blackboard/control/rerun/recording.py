@@ -35,6 +35,8 @@ class RecordedTurn:
     """What it logged after its start. A rerun takes each off as it gets there."""
     is_last: bool = True
     """No later turn tried the same writes again."""
+    implied_start: events.TurnStarted | None = None
+    """Set if the log has only the turn's writes and its acknowledgement."""
 
 
 class Recording:
@@ -46,6 +48,10 @@ class Recording:
         self.commits: list[list[Group]] = []
         self.turns: dict[int, RecordedTurn] = {}
         self.turn_takers: set[str] = set()
+        self.pullers: set[str] = set()
+        """The turn takers whose turns are implied."""
+        self.implied: dict[int, int] = {}
+        """The implied turns, by the first sequence of each of their groups."""
         self.erased: set[int] = set()
         self._log = log
         self._works: dict[tuple[str, str], RecordedWork] = {}
@@ -68,9 +74,17 @@ class Recording:
                     state.keep()
                     self.commits.append([group for group in groups if group])
                     for group in self.commits[-1]:
-                        if turn := self.turns.get(turn_of(group)):
+                        if turn := self.turns.get(self.turn_of(group)):
                             turn.groups.append(group)
         require_events(log)
+
+    def turn_of(self, group: Group) -> int:
+        """The turn that did this, or 0. Renewing a lease is no doing of the agent's code."""
+        first = lead_of(group)
+        # A timer's write, or the refusal of it, bears the turn that set the timer.
+        if isinstance(first, events.TurnRenewed) or is_timers(group):
+            return 0
+        return getattr(first, "turn", None) or self.implied.get(group[0].sequence, 0)
 
     def _index(self, event: Event, state: BoardState) -> None:
         if getattr(event, "erased_by", None):
@@ -93,16 +107,12 @@ class Recording:
             self.turns[event.sequence] = self._latest[name, first] = RecordedTurn(work)
 
 
-def turn_of(group: Group) -> int:
-    """The turn that did this, or 0. Renewing a lease is no doing of the agent's code."""
+def is_timers(group: Group) -> bool:
+    """Whether it is a timer's write, or the refusal of one."""
     first = lead_of(group)
-    # A timer's write, or the refusal of it, bears the turn that set the timer.
-    is_refused_timer = isinstance(first, events.WriteRefused) and isinstance(
-        group[-1], events.TimerCancelled
-    )
-    if isinstance(first, events.TurnRenewed) or is_refused_timer or getattr(first, "timer", None):
-        return 0
-    return getattr(first, "turn", None) or 0
+    if isinstance(first, events.WriteRefused):
+        return isinstance(group[-1], events.TimerCancelled)
+    return bool(getattr(first, "timer", None))
 
 
 def lead_of(group: Group) -> Event:
