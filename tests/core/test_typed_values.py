@@ -19,8 +19,8 @@ import pytest
 from pydantic import AliasChoices, AliasPath, BaseModel, Field
 
 from blackboard import ContentError, InMemoryStore, Level
-from blackboard.core.content.encoding import decode_content, encode_content
-from blackboard.core.content.schemas import decode_as, schema_for
+from blackboard.core.content.encoding import encode_content
+from blackboard.core.content.schemas import decoder_for, schema_for
 from tests.core.boards import board
 
 NOON = datetime(2030, 1, 1, 12, tzinfo=UTC)
@@ -137,7 +137,7 @@ def generated_record(rng, depth, families, leaves):
 
 
 def trip(value, kind=None):
-    return decode_as(decode_content(encode_content(value)), kind or type(value))
+    return decoder_for(kind or type(value))(encode_content(value))
 
 
 @pytest.mark.parametrize(
@@ -331,7 +331,7 @@ def stamped(**options):
 def test_a_field_that_a_dataclass_sets_itself_and_does_not_compare_may_read_back_otherwise():
     value = stamped(init=False, compare=False)
     assert encode_content(value) == b'{"size":7,"tick":1}'
-    assert decode_as({"size": 7, "tick": 1}, type(value)) == value
+    assert decoder_for(type(value))(b'{"size":7,"tick":1}') == value
 
 
 @pytest.mark.parametrize("options", [{"init": False}, {"compare": False}])

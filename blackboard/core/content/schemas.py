@@ -3,16 +3,13 @@
 import inspect
 from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import msgspec
 
 from blackboard.core.content.codecs import Codec, codec_for
 from blackboard.core.content.fields import is_pydantic_model
 from blackboard.core.errors import ArgumentTypeError, ContentError
-
-T = TypeVar("T")
-
 
 _MOST_COMPARED = 1_000
 
@@ -117,7 +114,3 @@ def decoder_for(python_type: Any) -> Callable[[bytes], Any]:
             raise ContentError(codec.explain(error)) from error
 
     return decode
-
-
-def decode_as(content: object, python_type: type[T]) -> T:
-    return cast(T, decoder_for(python_type)(msgspec.json.encode(content)))
