@@ -19,6 +19,7 @@ from blackboard import (
 )
 from blackboard.core.state.paged_feed import PagedFeed
 from blackboard.tools import ToolSet
+from tests.faults import FaultyStore
 from tests.forgetting.thresholds import low_thresholds
 from tests.http.remote_scene import running, served
 from tests.tools.boards import call
@@ -143,6 +144,40 @@ async def test_what_was_given_up_is_still_owed_to_the_next_process(way):
         await model.control.retry("worker")
         await model.control.settle()
     assert sorted(seen) == ALL
+
+
+async def test_a_write_made_during_its_last_attempt_wakes_an_agent_that_gave_up():
+    store, seen, begun, written = await backlog(), [], asyncio.Event(), asyncio.Event()
+    collect = collecting("run", seen)["run"]
+
+    async def run(board, note):
+        if not begun.is_set():
+            begun.set()
+            await written.wait()
+            raise GiveUp("no")
+        await collect(board, note)
+
+    async with attach_model(board_id="b", store=store, agents=[worker(run=run)]) as model:
+        await begun.wait()
+        await model.control.write("jobs", {"n": OWED}, writer="feeder")
+        written.set()
+        await model.control.settle()
+    assert seen == [*ALL, OWED]
+
+
+async def test_items_that_leave_memory_while_a_replica_catches_up_are_not_passed_over():
+    store, seen = FaultyStore(), []
+    agent = worker(**collecting("each", seen))
+    async with (
+        create_model(board_id="b", store=store, regions=REGIONS) as writer,
+        attach_model(board_id="b", store=store, agents=[agent]) as replica,
+    ):
+        store.deaf = True
+        await fill(writer)
+        assert replica.reader.count("jobs") == 0
+        await replica.control.catch_up()
+        await replica.control.drain(5)
+    assert seen == ALL
 
 
 async def test_an_agent_that_pulls_is_told_of_a_part_at_a_time():

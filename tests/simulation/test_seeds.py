@@ -63,12 +63,3 @@ def test_the_command_names_the_seed_that_fails(monkeypatch, capsys):
     monkeypatch.setattr(turns, "acknowledge", lambda *_: None)
     assert main(["--first", "7", "--seeds", "3"]) == 1
     assert "python -m tests.simulation --seed 7" in capsys.readouterr().out
-
-
-def test_items_keep_their_order_when_they_leave_memory_while_a_replica_catches_up():
-    for seed in "689", "776":
-        assert main(["--first", seed, "--seeds", "1"]) == 0
-
-
-def test_a_write_made_during_the_last_attempt_wakes_an_agent_that_is_owed_forgotten_ones():
-    assert main(["--first", "4245", "--seeds", "1"]) == 0
