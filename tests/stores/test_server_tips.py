@@ -1,9 +1,11 @@
 import asyncio
+from contextlib import asynccontextmanager
 
 import pymongo
 import pytest
 
 from blackboard import StoreUnavailableError, open_store
+from blackboard.stores.postgres import logs as postgres_logs
 from blackboard.stores.postgres.queue import Turns
 from blackboard.stores.postgres.store import PostgresStore
 from blackboard.testing.conformance_samples import commit_at, new_log, read_all
@@ -47,25 +49,51 @@ async def test_a_mongodb_log_that_an_earlier_version_moved_is_compared_too(mongo
         assert await store.append(log, commit_at(3).following(second.digest))
 
 
-async def test_a_commit_that_the_standby_lacks_is_neither_answered_nor_read():
-    waiting = "SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
+@asynccontextmanager
+async def with_no_standby(logs):
+    """A store with that many logs, on a server that now waits for a standby that is not there."""
     with running_postgres() as server:
-
-        async def cut_short(work):
-            task = asyncio.create_task(work)
-            await eventually(lambda: task.done() or server.sql(waiting))
-            with pytest.raises(StoreUnavailableError, match="standby") as caught:
-                await task
-            return caught.value
-
         async with PostgresStore(server.url("postgres?client_min_messages=error")) as store:
-            log = await new_log(store)
+            made = [await new_log(store) for _ in range(logs)]
             server.sql("ALTER SYSTEM SET synchronous_standby_names = 'absent'")
             server.sql("SELECT pg_reload_conf()")
             await eventually(lambda: server.sql("SHOW synchronous_standby_names"))
-            assert (await cut_short(store.append(log, commit_at(1)))).may_have_landed
-            await cut_short(read_all(store, log))
-            await cut_short(store.find("board"))
+            yield server, store, made
+
+
+async def cut_short(server, *work):
+    """Cancel each wait for the standby until all the work has failed, and give the errors."""
+    cancel = "SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
+    ended = asyncio.gather(*work, return_exceptions=True)
+
+    def has_ended():
+        server.sql(cancel)
+        return ended.done()
+
+    await eventually(has_ended)
+    for error in await ended:
+        assert isinstance(error, StoreUnavailableError)
+        assert "stopped waiting for its synchronous standby" in str(error)
+    return await ended
+
+
+async def test_a_commit_that_the_standby_lacks_is_neither_answered_nor_read():
+    async with with_no_standby(1) as (server, store, [log]):
+        [error] = await cut_short(server, store.append(log, commit_at(1)))
+        assert error.may_have_landed
+        await cut_short(server, read_all(store, log))
+        await cut_short(server, store.find("board"))
+
+
+async def test_no_append_of_a_shared_commit_that_the_standby_lacks_is_answered(monkeypatch):
+    monkeypatch.setattr(postgres_logs, "LANES", 1)
+    monkeypatch.setattr(postgres_logs, "PATIENCE_SECONDS", None)
+    async with with_no_standby(6) as (server, store, logs):
+        errors = await cut_short(server, *(store.append(log, commit_at(1)) for log in logs))
+        assert all(error.may_have_landed for error in errors)
+        # The first went alone, and the rest are in one transaction, which only the primary has.
+        sizes = "SELECT count(*) FROM blackboard_commits GROUP BY xmin::text ORDER BY 1"
+        assert server.sql(sizes).split() == ["1", "5"]
 
 
 async def test_a_queue_gives_up_when_nobody_is_answered_and_loses_no_turn():
