@@ -74,7 +74,7 @@ def most_live_leases(log, customer_of):
 
 
 async def test_items_land_once_and_in_order_while_four_processes_are_killed(store_url):
-    total, chance = 1_500 if "://" in store_url else 10_000, random.Random(15)
+    total, chance = 10_000, random.Random(15)
     items = [{"n": n, "customer": chance.randrange(200)} for n in range(total)]
     async with open_store(store_url) as store, AsyncExitStack() as stack:
         async with create(store) as model:
