@@ -41,16 +41,18 @@ def read_audit(reader: BoardReader) -> tuple[list[DroppedAttempt], list[DroppedA
     dropped: list[DroppedAttempt] = []
     refused: list[DroppedAttempt] = []
     writes: list[tuple[str, Any]] = []
+    heading = None
     for entry in reader.read_level(AUDIT):
         note = entry.content
         if "faults" in note:
-            writes = []
+            writes, heading = [], (note["node"], entry.written_at)
             (refused if note.get("refused") else dropped).append(
                 DroppedAttempt(
                     note["node"], note["attempt"], note["faults"], writes, entry.sequence
                 )
             )
-        else:
+        elif (note["node"], entry.written_at) == heading:
+            # Otherwise its own heading has been erased.
             writes.append((note["path"], note["content"]))
     return dropped, refused
 

@@ -15,7 +15,7 @@ from blackboard.core.application.rules import (
 from blackboard.core.errors import ArgumentError, UndeclaredRegionError
 from blackboard.core.state.reader import BoardReader
 from blackboard.core.vocabulary.regions import Keys, Level, Premise, Region
-from blackboard.plans.spec import Plan, Policy
+from blackboard.plans.spec import Node, Plan, Policy
 
 ORCHESTRATOR = "orchestrator"
 
@@ -91,19 +91,32 @@ def stored_plan(reader: BoardReader) -> Plan:
     try:
         if kinds.get(PLAN) != "premise" or kinds.get(STATUS) != "keys":
             raise UndeclaredRegionError
-        return msgspec.convert(reader.read_premise(PLAN).value, Plan)
+        if (stored := reader.read_premise(PLAN).value) is None:
+            raise ArgumentError("this board's plan has been erased; run it on a new board_id")
+        return msgspec.convert(stored, Plan)
     except (UndeclaredRegionError, msgspec.ValidationError):
         raise ArgumentError("this board was not made by run_plan, so it holds no plan") from None
 
 
 def statuses(reader: BoardReader, plan: Plan) -> dict[str, NodeStatus]:
-    keys = reader.keys(STATUS)
-    return {node.id: msgspec.convert(keys.get(node.id, {}), NodeStatus) for node in plan.nodes}
+    return {node.id: status_of(reader, node) for node in plan.nodes}
+
+
+def status_of(reader: BoardReader, node: Node) -> NodeStatus:
+    if (stored := reader.keys(STATUS).get(node.id, {})) is not None:
+        return msgspec.convert(stored, NodeStatus)
+    # It has been erased. A node's work stands only while it is done, and must not land twice.
+    writers = (item.writer for path in node.writes for item in reader.read_level(path))
+    return NodeStatus("done" if node.id in writers else "pending")
 
 
 def decision_at(reader: BoardReader, gate: str) -> GateDecision | None:
     entry = reader.keys(GATES).entry(gate)
-    return entry.decode(GateDecision) if entry else None
+    return entry.decode(GateDecision) if entry and entry.value is not None else None
+
+
+def is_decision_erased(reader: BoardReader, gate: str) -> bool:
+    return reader.keys(GATES).get(gate, {}) is None
 
 
 def admission_rule(plan: Plan) -> AdmissionRule:

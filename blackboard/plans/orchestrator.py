@@ -123,6 +123,8 @@ class Orchestrator:
         """Do all that needs no person, and return the gates that wait for one."""
         while True:
             await self._leadership.confirm()
+            if erased := self._erased_statuses():
+                await self._commit(erased)
             progress = self._progress()
             if returned := next(filter(progress.sent_back, self._graph.nodes), None):
                 await self._send_back(returned, progress.sent_back(returned))
@@ -142,6 +144,15 @@ class Orchestrator:
             if not (self._attempts or self._gate_checks):
                 return gates
             await self._wait_for_work()
+
+    def _erased_statuses(self) -> dict[str, NodeStatus]:
+        """To be written again without their text. A running node's ends with its attempt."""
+        keys = self._reader.keys(STATUS)
+        return {
+            node: replace(status, reason="", faults=[])
+            for node, status in self._statuses.items()
+            if status.state != "running" and keys.get(node, {}) is None
+        }
 
     def _start_attempt(self, node: str) -> None:
         visible = Visible(self._plan, self._reader, self._progress().seen_by(node))
@@ -257,6 +268,7 @@ class Orchestrator:
                     Put(STATUS, node, {**entry.value, "state": "pending"}, entry.version)
                     for node in self._graph.nodes
                     if (entry := self._reader.keys(STATUS).entry(node))
+                    and entry.value is not None
                     and entry.value["state"] == "running"
                 ]
                 await self._leadership.release(interrupted)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from blackboard.core.state.reader import BoardReader
 from blackboard.plans.graph import Graph
-from blackboard.plans.layout import NodeState, NodeStatus, decision_at
+from blackboard.plans.layout import NodeState, NodeStatus, decision_at, is_decision_erased
 from blackboard.plans.spec import ROOT, Edge, Plan
 from blackboard.plans.visibility import Visible
 
@@ -115,7 +115,12 @@ class Progress:
         if edge.guard is None:
             return True
         decision = decision_at(self._reader, edge.name)
-        return decision is not None and decision.approved
+        if decision is not None:
+            return decision.approved
+        # Only an approval can have let the work behind it begin.
+        child = self.statuses.get(edge.child)
+        has_begun = child is not None and child.state in ("running", "done", "failed")
+        return has_begun and is_decision_erased(self._reader, edge.name)
 
     def _refusal(self, edge: Edge) -> str | None:
         decision = decision_at(self._reader, edge.name)

@@ -27,7 +27,7 @@ from blackboard.plans import layout
 from blackboard.plans.bindings import Bindings, Check, Worker
 from blackboard.plans.checking import check_plan, frozen_copy, require_sound
 from blackboard.plans.graph import Graph
-from blackboard.plans.layout import GATES, STATUS, GateDecision, NodeStatus
+from blackboard.plans.layout import GATES, GateDecision, NodeStatus
 from blackboard.plans.leadership import Leadership
 from blackboard.plans.orchestrator import Orchestrator
 from blackboard.plans.problems import PlanError, Problem
@@ -178,11 +178,11 @@ def _is_complete(plan: Plan, reader: BoardReader) -> bool:
 
 
 def _rules(plan: Plan) -> dict[str, Any]:
-    last_first = Graph(plan).order()[::-1]
+    graph = Graph(plan)
+    last_first = [graph.nodes[node] for node in reversed(graph.order())]
 
     def is_complete(reader: BoardReader) -> bool:
-        keys = reader.keys(STATUS)
-        all_done = all(keys.get(node, {}).get("state") == "done" for node in last_first)
+        all_done = all(layout.status_of(reader, node).state == "done" for node in last_first)
         return all_done and _is_complete(plan, reader)
 
     return {

@@ -5,7 +5,7 @@ from typing import Any
 
 from blackboard.core.state.reader import BoardReader
 from blackboard.core.vocabulary.results import BoardChange, Contribution
-from blackboard.plans.layout import MISSION, POLICIES, READ_ONLY_PATHS, STATUS
+from blackboard.plans.layout import MISSION, POLICIES, READ_ONLY_PATHS, STATUS, status_of
 from blackboard.plans.spec import Plan
 
 
@@ -25,8 +25,7 @@ class Visible:
         if path in (MISSION, POLICIES):
             return self.snapshot.read_premise(path).value
         if path == STATUS:
-            keys = self.snapshot.keys(STATUS)
-            return {n.id: keys.get(n.id, {}).get("state", "pending") for n in self._plan.nodes}
+            return {node.id: status_of(self.snapshot, node).state for node in self._plan.nodes}
         items = [item.content for item in self.snapshot.read_level(path) if self.shows(path, item)]
         if path in self._plan.success:
             return items[-1] if items else None
