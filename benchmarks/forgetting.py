@@ -1,6 +1,6 @@
 """What `keep` and checkpoints buy and cost, on SQLite: `python -m benchmarks.forgetting`.
 
-Each figure comes from a fresh process, and is set against a small board's from the same run.
+Each figure comes from a fresh process, and is set against a baseline from the same run.
 """
 
 import argparse
@@ -8,10 +8,12 @@ import asyncio
 import multiprocessing
 import sys
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
+from typing import Any, TypeVar
 
 from benchmarks.harness import scratch_folder
 from benchmarks.history import MEBIBYTE, TICK_SECONDS, peak_bytes
@@ -22,6 +24,7 @@ from blackboard import (
     Command,
     Keys,
     Level,
+    Model,
     Notification,
     Put,
     SqliteStore,
@@ -36,8 +39,12 @@ BOARD = "lasting"
 KEEP = 1_000
 GROUP = 100
 TEXT = "x" * 80
-ROUNDS = 3
+JOBS = [Level("jobs", keep=KEEP)]
+SMALL = 20_000
+OPENINGS = 3
+MOST_IN_A_TURN = 200_000
 
+T = TypeVar("T")
 Work = Callable[[Path, int], Awaitable[None]]
 
 
@@ -45,24 +52,67 @@ class NoCheckpoints(SqliteStore):
     save_checkpoint = Store.save_checkpoint
 
 
+class CountedCheckpoints(SqliteStore):
+    saved = 0
+
+    async def save_checkpoint(self, incarnation: int, sequence: int, data: bytes) -> None:
+        await super().save_checkpoint(incarnation, sequence, data)
+        self.saved += 1
+
+
 @dataclass(frozen=True)
 class Cost:
     seconds: float
-    processor_seconds: float
     stall_ms: float
     peak_mebibytes: float
 
 
-async def write(path: Path, count: int, kind: type[SqliteStore] = SqliteStore) -> None:
-    regions = [Level("jobs", keep=KEEP)]
-    async with create_model(board_id=BOARD, store=kind(path), regions=regions) as model:
+async def write_group(model: Model, start: int) -> None:
+    writes = [Write("jobs", {"n": n, "text": TEXT}) for n in range(start, start + GROUP)]
+    await model.control.commit(writes, writer="feeder")
+
+
+async def write(path: Path, count: int) -> None:
+    async with create_model(board_id=BOARD, store=SqliteStore(path), regions=JOBS) as model:
         for start in range(0, count, GROUP):
-            writes = [Write("jobs", {"n": n, "text": TEXT}) for n in range(start, start + GROUP)]
-            await model.control.commit(writes, writer="feeder")
+            await write_group(model, start)
 
 
-async def write_without_checkpoints(path: Path, count: int) -> None:
-    await write(path, count, NoCheckpoints)
+async def write_until(model: Model, is_enough: Callable[[], bool]) -> tuple[float, float]:
+    """The processor time and the elapsed time of a write, in microseconds."""
+    count, processor, started = 0, time.process_time(), time.perf_counter()
+    while not is_enough():
+        if count > MOST_IN_A_TURN:
+            raise RuntimeError(f"no checkpoint was saved in {count:,} writes")
+        await write_group(model, count)
+        count += GROUP
+    spent = time.process_time() - processor, time.perf_counter() - started
+    return spent[0] / count * 1e6, spent[1] / count * 1e6
+
+
+async def take_turns(folder: Path, rounds: int) -> list[list[tuple[float, float]]]:
+    """Each round's times without checkpoints and with them.
+
+    The cost is less than two processes differ by, so one process takes short turns at two boards.
+    A turn runs from one saved checkpoint to the next, and so pays for exactly one.
+    """
+    bare, counted = NoCheckpoints(folder / "bare"), CountedCheckpoints(folder / "counted")
+    async with (
+        create_model(board_id=BOARD, store=bare, regions=JOBS) as without,
+        create_model(board_id=BOARD, store=counted, regions=JOBS) as having,
+    ):
+        times: list[list[tuple[float, float]]] = []
+
+        def is_saved() -> bool:
+            return counted.saved > len(times)
+
+        def is_level() -> bool:
+            return without.reader.sequence >= having.reader.sequence
+
+        for _ in range(1 + rounds):
+            cost = await write_until(having, is_saved)
+            times.append([await write_until(without, is_level), cost])
+    return times[1:]
 
 
 async def open_board(path: Path, count: int) -> None:
@@ -97,8 +147,7 @@ async def queue(path: Path, count: int) -> None:
 
 
 async def watched(work: Work, path: Path, count: int) -> Cost:
-    longest, processor = 0.0, time.process_time()
-    started = time.perf_counter()
+    longest, started = 0.0, time.perf_counter()
     task = asyncio.ensure_future(work(path, count))
     # The thread's own time, so that a busy machine is not taken for a stall.
     before = time.thread_time()
@@ -108,78 +157,95 @@ async def watched(work: Work, path: Path, count: int) -> Cost:
         longest, before = max(longest, now - before), now
     task.result()
     seconds = time.perf_counter() - started
-    return Cost(seconds, time.process_time() - processor, longest * 1000, peak_bytes() / MEBIBYTE)
+    return Cost(seconds, longest * 1000, peak_bytes() / MEBIBYTE)
 
 
-def in_this_process(work: Work, path: Path, count: int) -> Cost:
-    return asyncio.run(watched(work, path, count))
+def in_this_process(work: Callable[..., Coroutine[Any, Any, T]], *arguments: object) -> T:
+    return asyncio.run(work(*arguments))
+
+
+def in_a_fresh_process(work: Callable[..., Coroutine[Any, Any, T]], *arguments: object) -> T:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(in_this_process, work, *arguments).result()
 
 
 def measure(work: Work, path: Path, count: int) -> Cost:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(in_this_process, work, path, count).result()
+    return in_a_fresh_process(watched, work, path, count)
 
 
-def report(
-    what: str, base: float, figure: float, most_ratio: float | None, most: float | None = None
-) -> bool:
-    is_met = (most_ratio is None or figure <= base * most_ratio) and (most is None or figure < most)
-    target = f"{most_ratio:g} times" if most_ratio else f"under {most:g}"
-    cells = what, f"{base:.1f}", f"{figure:.1f}", f"{figure / base:.2f}", target
-    print(f"| {' | '.join(cells)} | {'met' if is_met else 'MISSED'} |", flush=True)
-    return is_met
+@dataclass(frozen=True)
+class Row:
+    what: str
+    base: float
+    figure: float
+    most_ratio: float | None = None
+    most: float = 0.0
+    paired_ratio: float | None = None
+
+    def report(self) -> bool:
+        ratio = self.paired_ratio or self.figure / self.base
+        is_met = ratio <= self.most_ratio if self.most_ratio else self.figure < self.most
+        target = f"{self.most_ratio:g} times" if self.most_ratio else f"under {self.most:g}"
+        cells = self.what, f"{self.base:.1f}", f"{self.figure:.1f}", f"{ratio:.3f}", target
+        print(f"| {' | '.join(cells)} | {'met' if is_met else 'MISSED'} |", flush=True)
+        return is_met
 
 
-def compare(folder: Path, small: int, large: int) -> list[bool]:
-    owed, jobs, timed = large // 4, large // 2, 5 * small
-    boards = {count: folder / f"{count}.sqlite3" for count in (small, large, owed)}
-    written = [measure(write, path, count) for count, path in boards.items()]
-    opened = [[measure(open_board, boards[n], n) for n in (small, large)] for _ in range(3)]
+def opening_rows(folder: Path, large: int) -> Iterator[Row]:
+    boards = {count: folder / str(count) for count in (SMALL, large)}
+    stalls = [measure(write, path, count).stall_ms for count, path in boards.items()]
+    opened = [[measure(open_board, boards[n], n) for n in boards] for _ in range(OPENINGS)]
     times = [min(costs[side].seconds for costs in opened) * 1000 for side in (0, 1)]
-    sizes = f"{small:,} and {large:,} writes"
-    met = [
-        report(f"Opening {sizes}, ms", times[0], times[1], 3),
-        report(
-            "Their peak memory, MiB",
-            opened[0][0].peak_mebibytes,
-            opened[0][1].peak_mebibytes,
-            None,
-            100,
-        ),
-        report(
-            "Longest stall while writing them, ms",
-            written[0].stall_ms,
-            written[1].stall_ms,
-            None,
-            50,
-        ),
-    ]
-    few, many = (measure(catch_up, boards[count], count) for count in (small, owed))
-    what = f"Peak memory of an agent owed {small:,} and {owed:,}, MiB"
-    met.append(report(what, few.peak_mebibytes, many.peak_mebibytes, 1.25))
-    few, many = (measure(queue, folder / f"queue{count}.sqlite3", count) for count in (small, jobs))
-    what = f"Peak memory of a Keys queue over {small:,} and {jobs:,} jobs, MiB"
-    met.append(report(what, few.peak_mebibytes, many.peak_mebibytes, 1.25))
-    ways = write_without_checkpoints, write
-    rounds = [
-        [
-            measure(way, folder / f"{way.__name__}{n}.sqlite3", timed).processor_seconds
-            for way in ways
-        ]
-        for n in range(ROUNDS)
-    ]
-    without, having = (min(side) * 1000 for side in zip(*rounds, strict=True))
-    what = f"Processor time of {timed:,} writes without and with checkpoints, ms"
-    return [*met, report(what, without, having, 1.05)]
+    few, many = opened[0]
+    yield Row(f"Opening {SMALL:,} and {large:,} writes, ms", times[0], times[1], 3)
+    yield Row("Their peak memory, MiB", few.peak_mebibytes, many.peak_mebibytes, most=100)
+    yield Row("Longest stall while writing them, ms", stalls[0], stalls[1], most=50)
+
+
+def owed_rows(folder: Path, large: int) -> Iterator[Row]:
+    counts, peaks = (SMALL, large // 4), []
+    for count in counts:
+        asyncio.run(write(folder / str(count), count))
+        peaks.append(measure(catch_up, folder / str(count), count).peak_mebibytes)
+    what = f"Peak memory of an agent owed {counts[0]:,} and {counts[1]:,}, MiB"
+    yield Row(what, peaks[0], peaks[1], 1.25)
+
+
+def queue_rows(folder: Path, large: int) -> Iterator[Row]:
+    jobs = large // 2
+    few, many = (measure(queue, folder / str(n), n).peak_mebibytes for n in (SMALL, jobs))
+    yield Row(f"Peak memory of a Keys queue over {SMALL:,} and {jobs:,} jobs, MiB", few, many, 1.25)
+
+
+def checkpoint_rows(folder: Path, large: int) -> Iterator[Row]:
+    rounds = max(large // 50_000, 10)
+    times = in_a_fresh_process(take_turns, folder, rounds)
+    for index, clock in enumerate(["Processor", "Elapsed"]):
+        without, having = ([each[side][index] for each in times] for side in (0, 1))
+        ratio = median(cost / base for base, cost in zip(without, having, strict=True))
+        what = f"{clock} time of a write without and with checkpoints, median of {rounds}, µs"
+        yield Row(what, median(without), median(having), 1.05, paired_ratio=ratio)
+
+
+ROWS = {
+    "checkpoints": checkpoint_rows,
+    "opening": opening_rows,
+    "owed": owed_rows,
+    "queue": queue_rows,
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.forgetting", description=__doc__)
     parser.add_argument("--quick", action="store_true", help="200,000 writes, not 2,000,000")
-    large = 200_000 if parser.parse_args().quick else 2_000_000
-    print("| Measure | First | Second | Ratio | Target | |\n|---|--:|--:|--:|---|---|")
-    with scratch_folder() as folder:
-        sys.exit(0 if all(compare(Path(folder), 20_000, large)) else "a target was missed")
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS, help="by default, all")
+    options = parser.parse_args()
+    large, met = 200_000 if options.quick else 2_000_000, []
+    print("| Measure | First | Second | Ratio | Target | |\n|---|--:|--:|--:|---|---|", flush=True)
+    for name in options.rows:
+        with scratch_folder() as folder:
+            met += [row.report() for row in ROWS[name](Path(folder), large)]
+    sys.exit(0 if all(met) else "a target was missed")
 
 
 if __name__ == "__main__":
