@@ -20,6 +20,7 @@ from blackboard import (
 from blackboard.cli.arguments import AsJson, StoreUrl, Yes
 from blackboard.cli.confirming import confirm
 from blackboard.cli.failures import FAILED
+from blackboard.core.arguments import check_integer
 from blackboard.events import Event
 from blackboard.history.boards import stored_boards
 from blackboard.history.copying import past_the_end
@@ -67,6 +68,7 @@ def erase(
         needed = "--all-boards needs" if all_boards else "name some sequences, or pass"
         raise typer.BadParameter(f"{needed} --containing TEXT")
     check_reason(reason)
+    check_integer(max(sequences or [1]), "a sequence", 1)
     if containing is not None and holds(reason, containing):
         raise ArgumentError("the reason holds the text, and would stay in the log; give another")
     job = _Job(open_store(store), containing)

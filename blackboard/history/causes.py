@@ -23,7 +23,7 @@ from blackboard.core.vocabulary.events import (
 from blackboard.core.vocabulary.reprs import repr_without_defaults
 from blackboard.core.vocabulary.results import BoardChange
 from blackboard.history.replay import Progress, fold_through
-from blackboard.log.cursor import FoldedLog
+from blackboard.history.unfinished import BlankingFold
 from blackboard.stores.base import Store, opened
 
 
@@ -185,7 +185,7 @@ async def why(
     if limit is not None:
         check_integer(limit, "limit", minimum=1)
     async with opened(store, create=False):
-        log = await FoldedLog.open(store, board_id)
+        log = await BlankingFold.open(store, board_id)
         index = CauseIndex(BoardReader(log.state))
         log.on_fold = index.notice
         await fold_through(log, sequence, None, progress)

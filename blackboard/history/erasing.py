@@ -7,11 +7,12 @@ from copy import copy
 from datetime import UTC, datetime
 
 from blackboard.core.arguments import check_integer, check_list
-from blackboard.core.content.blanking import ERASABLE, blanked, mentions_erasure
+from blackboard.core.content.blanking import ERASABLE, ERASURE, blanked, mentions_erasure
 from blackboard.core.errors import ArgumentError, ArgumentTypeError, StoreError, loggable
 from blackboard.core.limits import MEBIBYTE
 from blackboard.core.vocabulary.events import Erased, Event, FeatureRequired, decode_raw_events
 from blackboard.history.copying import past_the_end
+from blackboard.history.summaries import forget_erased_labels
 from blackboard.log.appending import land
 from blackboard.log.chain import FIRST_DIGEST, attestation, from_microseconds, new_commit_id, seal
 from blackboard.log.cursor import LogCursor, require_events
@@ -19,7 +20,6 @@ from blackboard.log.rewriting import can_rewrite, carry_out, scrub
 from blackboard.stores.base import Commit, Store, opened
 from blackboard.stores.outage import retry_outages
 
-FEATURE = "erasure"
 # One Erased event answers for no more than this, so that memory stays flat.
 MOST_SEQUENCES = 10_000
 MOST_BYTES = 16 * MEBIBYTE
@@ -52,7 +52,9 @@ async def erase_from_log(
     await eraser.read_on()
     if (last := max(wanted, default=0)) > eraser.log.sequence:
         raise past_the_end(board_id, last, eraser.log.sequence)
-    return await eraser.finish()
+    erased = await eraser.finish()
+    await forget_erased_labels(store, board_id, eraser.log.incarnation)
+    return erased
 
 
 def check_reason(reason: str) -> None:
@@ -94,7 +96,7 @@ class _Eraser:
                     for event in events:
                         if event.sequence in self._wanted:
                             require_erasable(log.board_id, event)
-                        if isinstance(event, FeatureRequired) and event.name == FEATURE:
+                        if isinstance(event, FeatureRequired) and event.name == ERASURE:
                             self._has_feature = True
                     if mentions_erasure(commit.events):
                         self._note(events)
@@ -164,7 +166,7 @@ class _Eraser:
         at = max(at, from_microseconds(self._last.at_us))
         events: list[Event] = []
         if not self._has_feature:
-            events.append(FeatureRequired(self.log.sequence + 1, at, FEATURE))
+            events.append(FeatureRequired(self.log.sequence + 1, at, ERASURE))
         by, chosen = self.log.sequence + len(events) + 1, frozenset(sequences)
         attested = {
             each.first_sequence: attestation(

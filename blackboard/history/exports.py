@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from hashlib import sha256
 
@@ -9,10 +10,12 @@ import msgspec
 from anyio.to_thread import run_sync
 from msgspec import Struct
 
+from blackboard.core.content.blanking import ERASURE
+from blackboard.core.vocabulary.events import Event, FeatureRequired
 from blackboard.history.copying import groups_through
 from blackboard.history.files import File, writing
 from blackboard.history.replay import Progress, check_bound
-from blackboard.log.cursor import LogCursor
+from blackboard.history.unfinished import BlankingCursor
 from blackboard.stores.base import FORMAT_VERSION, Store, opened
 
 _encode_lines = msgspec.json.Encoder().encode_lines
@@ -54,10 +57,11 @@ async def export_board(
     digest = sha256()
     count = 0
     async with opened(store, create=False):
-        log = await LogCursor.open(store, board_id)
+        log = await BlankingCursor.open(store, board_id)
         async with (
             writing(destination) as write,
-            aclosing(groups_through(log, bound, progress)) as pages,
+            aclosing(groups_through(log, bound, progress)) as groups,
+            aclosing(_requiring_erasure(groups)) as pages,
         ):
             async for page in pages:
                 if not count:
@@ -69,3 +73,19 @@ async def export_board(
                 await write(lines)
             await write(_encode_lines([ExportTrailer(count, digest.hexdigest())]))
     return count
+
+
+async def _requiring_erasure(
+    pages: AsyncIterator[list[Event]],
+) -> AsyncGenerator[list[Event], None]:
+    """An export may hold erased events, yet end before the log required the feature for them."""
+    holds_erased = is_required = False
+    async for page in pages:
+        for event in page:
+            if getattr(event, "erased_by", None):
+                holds_erased = True
+            elif isinstance(event, FeatureRequired) and event.name == ERASURE:
+                is_required = True
+        yield page
+    if holds_erased and not is_required:
+        yield [FeatureRequired(event.sequence + 1, event.at, ERASURE)]

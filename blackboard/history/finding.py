@@ -54,6 +54,8 @@ _MAY_BE_ESCAPED = re.compile(r"[\\%&+]")
 _ESCAPE = re.compile(
     r"""(?:\\x[0-9a-fA-F]{2})+|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\[\\"'/bfnrt]"""
 )
+# Eight digits are already past Unicode, and Python refuses to read a number of thousands.
+_NUMBERED = re.compile(r"&#0*([0-9]{1,8})[0-9]*")
 _CONTROLS = {"b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t"}
 
 
@@ -130,7 +132,7 @@ def _readings(text: str) -> Iterator[str]:
         yield _plain(unquote_plus(text))
         unescaped = _ESCAPE.sub(_unescape, text)
         if unescaped == text:
-            unescaped = html.unescape(unquote(text))
+            unescaped = html.unescape(_NUMBERED.sub(r"&#\1", unquote(text)))
         if unescaped == text:
             return
         text = unescaped

@@ -11,6 +11,7 @@ from blackboard.core.vocabulary.events import (
     decode_raw_events,
     encode_events,
 )
+from blackboard.history.unfinished import BlankingCursor
 from blackboard.log.cursor import PAGE_BYTES, LogCursor, require_events
 from blackboard.stores.base import Commit, Store, opened
 
@@ -50,7 +51,7 @@ async def tailing(
     store: Store, board_id: str, from_sequence: int, until_closed: bool, live: bool = True
 ) -> AsyncIterator[Tail]:
     async with opened(store, create=False):
-        tail = Tail(await LogCursor.open(store, board_id), from_sequence, until_closed, live)
+        tail = Tail(await BlankingCursor.open(store, board_id), from_sequence, until_closed, live)
         unwatch = store.watch(tail.log.incarnation, lambda head: tail.news.set())
         try:
             yield tail

@@ -8,6 +8,7 @@ from blackboard.core.decide.forking import Fork
 from blackboard.history.boards import BoardInfo
 from blackboard.history.copying import Copier, groups_through
 from blackboard.history.replay import Progress, check_bound
+from blackboard.history.unfinished import BlankingCursor
 from blackboard.log.appending import new_board
 from blackboard.log.cursor import LogCursor
 from blackboard.stores.base import Store, opened
@@ -30,7 +31,7 @@ async def fork(
     new_board_id = check_name(new_board_id, "new_board_id")
     target = store if to_store is None else to_store
     async with opened(store, create=False):
-        origin = await LogCursor.open(store, board_id)
+        origin = await BlankingCursor.open(store, board_id)
         async with opened(target, create=True), new_board(target, new_board_id) as incarnation:
             copier = Copier(LogCursor(target, new_board_id, incarnation))
             forked = Fork(new_board_id, origin.board_id)

@@ -8,6 +8,7 @@ from typing import TypeAlias
 from blackboard.core.arguments import check_instant, check_integer
 from blackboard.core.limits import MAX_INTEGER
 from blackboard.core.state.reader import BoardReader
+from blackboard.history.unfinished import BlankingFold
 from blackboard.log.cursor import FoldedLog, LogCursor, require_events
 from blackboard.stores.base import Store, opened
 
@@ -29,7 +30,7 @@ async def replay(
     bound = check_bound(to_sequence, minimum=0)
     instant = None if to_time is None else check_instant(to_time, "to_time")
     async with opened(store, create=False):
-        log = await FoldedLog.open(store, board_id)
+        log = await BlankingFold.open(store, board_id)
         log.sheds = True
         return await fold_through(log, bound, instant, progress)
 

@@ -5,15 +5,23 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import aclosing, suppress
 from hashlib import sha256
+from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
 
-from blackboard.core.errors import BoardDeletedError, DamagedLogError, SchemaVersionError
+from blackboard.core.errors import (
+    BoardDeletedError,
+    DamagedLogError,
+    SchemaVersionError,
+    StoreError,
+)
 from blackboard.core.state.summary import Summary
 from blackboard.core.vocabulary.events import decode_raw_events
+from blackboard.history.unfinished import BlankingCursor
 from blackboard.log.cursor import LogCursor, LogRewoundError
-from blackboard.stores.base import Store, StoredBoard, StoredSummary
+from blackboard.log.rewriting import clear_summary, scrub
+from blackboard.stores.base import Store, StoredBoard, StoredSummary, allow_caching
 from blackboard.stores.outage import retry_outages
 
 logger = logging.getLogger("blackboard")
@@ -35,6 +43,12 @@ class Glance(Struct):
     def stored(self, incarnation: int) -> StoredSummary:
         state = msgspec.json.encode((self.at_us, self.is_open, self.summary)).decode()
         return StoredSummary(incarnation, self.head, self.digest, self.terms(), state)
+
+
+class _Unsaved(NamedTuple):
+    board: StoredBoard
+    glance: Glance
+    stored: StoredSummary
 
 
 _decode = msgspec.json.Decoder(tuple[int, bool, Summary]).decode
@@ -64,7 +78,7 @@ async def glances_at(
     # The default would read every board's last commit, so there its time stands in for its digest.
     has_tips = type(store).tips is not Store.tips
     tips = await retry_outages(store, store.tips, logs) if has_tips and stored else {}
-    glances, unsaved = {}, []
+    glances, unsaved = {}, list[_Unsaved]()
     for board in boards:
         log = board.incarnation
         known = _best(stored[log], tips.get(log))
@@ -77,16 +91,72 @@ async def glances_at(
             glances[board.board_id] = glance
             if not set(terms).issubset(known.terms):
                 # It was offered because the store does not know that its summary is current.
-                unsaved.append(known)
+                unsaved.append(_Unsaved(board, glance, known))
             continue
         with suppress(BoardDeletedError):
             glance, fault = await _catch_up(store, board, glance)
             if glance.head and (known is None or known.digest != glance.digest):
-                unsaved.append(glance.stored(log))
+                unsaved.append(_Unsaved(board, glance, glance.stored(log)))
             glances[board.board_id] = _unread(board, glance, fault) if fault else glance
-    if unsaved:
-        await retry_outages(store, store.save_summaries, unsaved)
+    await _save(store, unsaved)
     return glances
+
+
+async def forget_erased_labels(store: Store, board_id: str, incarnation: int) -> None:
+    """Make sure of it, as a store passes over a summary that it cannot write."""
+
+    async def are_kept() -> bool:
+        kept = await retry_outages(store, store.read_summaries, [incarnation])
+        log = BlankingCursor(store, board_id, incarnation)
+        return any([await _has_erased_labels(log, _decoded(each).summary) for each in kept])
+
+    if await are_kept():
+        allow_caching(store)
+        await clear_summary(store, incarnation)
+        if await are_kept():
+            raise StoreError(
+                f"the text has left the log of board {board_id!r}, but the index of boards could "
+                "not be written, and still holds its erased labels; erase again later"
+            )
+
+
+async def _save(store: Store, unsaved: list[_Unsaved]) -> None:
+    """An erasure clears only the summary that it finds, so one that it overtook is ours to."""
+    overtaken = await _overtaken(store, unsaved)
+    saved = [each for each in unsaved if each.board.incarnation not in overtaken]
+    if saved:
+        await retry_outages(store, store.save_summaries, [each.stored for each in saved])
+    if overtaken := await _overtaken(store, saved):
+        for incarnation in overtaken:
+            await clear_summary(store, incarnation)
+        try:
+            await scrub(store, True, "erased labels have left the index of boards")
+        except StoreError as error:
+            logger.warning("%s", error)
+
+
+async def _overtaken(store: Store, summaries: list[_Unsaved]) -> set[int]:
+    """The logs whose labels have been erased since these were made."""
+    labelled = {each.board.incarnation: each for each in summaries if each.glance.summary.labels}
+    heads = await retry_outages(store, store.heads, [*labelled]) if labelled else {}
+    overtaken = set()
+    for incarnation, head in heads.items():
+        board, glance, _ = labelled[incarnation]
+        log = BlankingCursor(store, board.board_id, incarnation)
+        if head > glance.head and await _has_erased_labels(log, glance.summary):
+            overtaken.add(incarnation)
+    return overtaken
+
+
+async def _has_erased_labels(log: BlankingCursor, summary: Summary) -> bool:
+    if summary.labels:
+        with suppress(BoardDeletedError, DamagedLogError, SchemaVersionError, LogRewoundError):
+            await log.seek(summary.labelled_at)
+            for commit in (await log.next_page(1)).commits:
+                for event in log.advance(commit, decode_raw_events):
+                    if event.sequence == summary.labelled_at:
+                        return bool(getattr(event, "erased_by", None))
+    return False
 
 
 def _best(kept: list[StoredSummary], tip: tuple[int, bytes] | None) -> StoredSummary | None:

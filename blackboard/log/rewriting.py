@@ -55,6 +55,8 @@ async def _drop_summary(store: Store, incarnation: int, sequence: int) -> None:
     kept = await retry_outages(store, store.read_summaries, [incarnation])
     if any(0 < each.head < sequence for each in kept):
         allow_caching(store)
-        await retry_outages(
-            store, store.save_summaries, [StoredSummary(incarnation, 0, b"", (), "")]
-        )
+        await clear_summary(store, incarnation)
+
+
+async def clear_summary(store: Store, incarnation: int) -> None:
+    await retry_outages(store, store.save_summaries, [StoredSummary(incarnation, 0, b"", (), "")])

@@ -4,6 +4,7 @@ import asyncio
 import html
 import io
 import json
+import random
 from contextlib import aclosing, suppress
 from itertools import count
 from urllib.parse import quote, quote_plus
@@ -275,3 +276,14 @@ async def test_text_is_found_however_it_is_escaped_and_not_in_the_logs_own_words
         sequences = [each.sequence for each in model.reader.read_level("mail")]
     assert await find_text(store, "b", text) == sequences[:-1]
     assert await find_text(store, "b", "Contributed") == []
+
+
+async def test_no_content_keeps_a_board_from_being_searched():
+    chance, store = random.Random(1), bb.InMemoryStore()
+    pieces = ["\\", "\\u", "\\U", "\\x", "d83d", "ff", "%", "&#", "&#x", ";", "+", "é", "9" * 5000]
+    noise = ["".join(chance.choices(pieces, k=8)) for _ in range(300)]
+    padded = f"&#{'0' * 5000}81;uince"
+    async with bb.create_model(board_id="b", store=store, regions=[bb.Level("mail")]) as model:
+        await model.control.commit([bb.Write("mail", each) for each in noise], writer="w")
+        written = await model.control.write("mail", padded, writer="w")
+    assert await find_text(store, "b", "Quince") == [written.sequence]

@@ -16,7 +16,7 @@ from blackboard import erase, find_text, verify
 from blackboard.stores.sqlite import scrubbing
 from tests.control.scene import contents
 from tests.forgetting.test_erasure import SECRET, letters
-from tests.release.versions import CHECKOUT
+from tests.release.versions import CHECKOUT, COMMAND_LINE
 
 FILL = """
 import asyncio, random, sys
@@ -184,6 +184,25 @@ async def test_deleting_many_boards_rebuilds_a_large_file_only_now_and_then(tmp_
             await bb.delete_board(store, str(n))
             sizes.add(path.stat().st_size)
     assert 1 < len(sizes) <= 4
+
+
+async def test_erasing_a_text_that_no_board_holds_clears_what_a_deletion_left(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(scrubbing, "SMALL_FILE_BYTES", 0)
+    monkeypatch.setattr(scrubbing, "FREE_SHARE", 1)
+    path = tmp_path / "b.sqlite3"
+    async with bb.SqliteStore(path) as store:
+        await letters(store)
+        with closing(sqlite3.connect(path, isolation_level=None)) as other:
+            other.execute("PRAGMA secure_delete = OFF")
+            other.execute("CREATE TABLE moved AS SELECT ? AS copy", [SECRET * 20_000])
+            other.execute("DROP TABLE moved")
+        await bb.delete_board(store, "b")
+        assert SECRET.encode() in await everything_in(str(path))
+        options = "--all-boards", "--containing", SECRET, "--reason", "asked"
+        await asyncio.to_thread(CHECKOUT.run, COMMAND_LINE, "erase", path, *options)
+        assert SECRET.encode() not in await everything_in(str(path))
 
 
 async def test_the_wal_is_emptied_while_another_process_reads_and_writes(tmp_path):

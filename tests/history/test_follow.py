@@ -67,21 +67,23 @@ async def test_a_write_that_lands_just_after_the_last_read_is_not_missed():
 
 async def test_a_stalled_consumer_holds_up_no_writer_and_reads_a_page_at_a_time():
     class Counting(InMemoryStore):
-        furthest = 0
+        events_read = 0
 
         async def read(self, *arguments):
             page = await super().read(*arguments)
-            self.furthest = max([self.furthest, *(c.last_sequence for c in page.commits)])
+            self.events_read += sum(c.last_sequence - c.first_sequence + 1 for c in page.commits)
             return page
 
     store = Counting()
     async with notes(store) as model, aclosing(follow(store, "case", 2, True)) as events:
         await anext(events)
+        store.events_read = 0
         for _ in range(4):
             await model.control.commit([Write("notes", 0)] * PAGE_EVENTS, writer="w")
         await model.control.abort("enough")
-        assert store.furthest == 2
-        assert ((await anext(events)).sequence, store.furthest) == (3, 2 + PAGE_EVENTS)
+        assert store.events_read == 0
+        # A page, and the last commit, which might have been an erasure.
+        assert ((await anext(events)).sequence, store.events_read) == (3, PAGE_EVENTS + 1)
         assert [event.sequence async for event in events] == list(range(4, 4 * PAGE_EVENTS + 4))
 
 
