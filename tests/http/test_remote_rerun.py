@@ -222,7 +222,12 @@ async def test_a_pulling_agent_reruns_the_same_whenever_it_acknowledged(acknowle
             await board.write("findings", content)
             if acknowledges == "all but the last" and content < 2:
                 await board.ack(after)
+
+        async def copy(board, change):
+            return Write("findings", change.content)
+
         assert not await scene.again(listener(run=echo))
+        assert not await scene.again(listener(each=copy))
 
 
 async def test_a_pulling_agent_that_started_late_is_not_given_what_came_before():

@@ -55,7 +55,7 @@ class Director:
         self._recording = recording
         self._batch = self.stage.batch
         self._agents = {each.name: each for each in rules.agents if delivery_of(each) == "run"}
-        imply_turns(recording, self._agents)
+        imply_turns(recording, {each.name for each in rules.agents if each.run})
         # An agent that has no code here is fed in, so of its declaration only the scope counts.
         self._declared = {
             each.name: Agent(each.name, subscribes_to=(), writes_to=each.writes_to)

@@ -1,4 +1,4 @@
-"""Turns for an agent that logged none, as it pulled or was notified, and that now has code."""
+"""Turns for an agent that logged none, as it pulled or was notified, and that now has `run`."""
 
 from collections import defaultdict, deque
 from collections.abc import Container
