@@ -2,7 +2,7 @@
 
 import pytest
 
-from blackboard import Retract, Schedule, SqliteStore, Unschedule, Write, events, replay
+from blackboard import Retract, Schedule, Unschedule, Write, events, replay
 from tests.control.scene import contents, create, listener, logged, signal
 from tests.release.test_work import OLD_WRITER, idle
 
@@ -14,12 +14,6 @@ USES = {
     "supported_by": ("retraction", {}, lambda first: [Write("signals", 1, [first])]),
     "Retract": ("retraction", {}, lambda first: [Retract("signals", first)]),
 }
-
-
-@pytest.fixture
-async def store(tmp_path):
-    async with SqliteStore(tmp_path / "b.sqlite3") as opened:
-        yield opened
 
 
 @pytest.mark.parametrize("use", USES)

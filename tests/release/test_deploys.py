@@ -2,7 +2,7 @@
 
 import pytest
 
-from blackboard import Level, SqliteStore, replay
+from blackboard import Level, replay
 from tests.control.scene import attach, contents, create, echo, listener, signal
 from tests.control.test_deploys import New, Old, typed
 from tests.release.test_work import OLD_WRITER
@@ -37,12 +37,6 @@ async def main():
 
 asyncio.run(main())
 """
-
-
-@pytest.fixture
-async def store(tmp_path):
-    async with SqliteStore(tmp_path / "b.sqlite3") as opened:
-        yield opened
 
 
 @pytest.mark.parametrize("use", STOPS)

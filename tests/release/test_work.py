@@ -6,7 +6,7 @@ from datetime import timedelta
 
 import pytest
 
-from blackboard import AgentFailedError, RetryLater, RunLimits, SqliteStore, Write, events, replay
+from blackboard import AgentFailedError, RetryLater, RunLimits, Write, events, replay
 from blackboard.testing import ManualClock
 from tests.control.scene import attach, contents, create, echo, listener, logged, signal, soon
 
@@ -44,12 +44,6 @@ USES = {
     "RetryLater": ({"run": postponing}, None),
     "max_cost": ({"run": idle}, RunLimits(max_cost=1)),
 }
-
-
-@pytest.fixture
-async def store(tmp_path):
-    async with SqliteStore(tmp_path / "b.sqlite3") as opened:
-        yield opened
 
 
 @pytest.mark.parametrize("use", USES)
