@@ -51,7 +51,8 @@ def test_the_code_on_a_page_runs_and_prints_what_the_page_shows(page, tmp_path):
             continue
         if re.search(r"^(async def test_|def test_|class Test)", block["code"], re.MULTILINE):
             scope = "asyncio_default_fixture_loop_scope=function"
-            run(tmp_path, "-m", "pytest", "-q", "-o", scope, "-p", "no:schemathesis", path.name)
+            slow_to_import = "-p", "no:schemathesis", "-p", "no:langsmith_plugin"
+            run(tmp_path, "-m", "pytest", "-q", "-o", scope, *slow_to_import, path.name)
         else:
             printed = run(tmp_path, path.name)
             assert block["output"] in (None, printed), printed

@@ -63,6 +63,13 @@ from tests.simulation.features.versions import Versions
 from tests.simulation.scenario import simulate
 
 MOST_SEEDS = 300
+# Where few seeds meet the fault, one that did. If it no longer does, the search only takes longer.
+LIKELY_SEEDS = {
+    "an append that names no digest": 73,
+    "slots that never run out": 12,
+    "a step that keeps a result that came second": 40,
+    "a lost turn that is kept while `when` is false": 78,
+}
 
 pause = Outage.pause
 watch = Watcher.watch
@@ -477,4 +484,5 @@ def test_a_broken_piece_is_caught(name, monkeypatch):
     piece, promise, *features = BROKEN[name]
     monkeypatch.setattr(*piece)
     monkeypatch.setattr(loop, "MAX_STEPS", loop.MAX_STEPS // 10)
-    assert any(promise in str(simulate(seed, features)[1]) for seed in range(MOST_SEEDS))
+    seeds = sorted(range(MOST_SEEDS), key=lambda seed: seed != LIKELY_SEEDS.get(name))
+    assert any(promise in str(simulate(seed, features)[1]) for seed in seeds)
