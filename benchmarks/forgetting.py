@@ -42,7 +42,7 @@ TEXT = "x" * 80
 JOBS = [Level("jobs", keep=KEEP)]
 SMALL = 20_000
 OPENINGS = 3
-MOST_IN_A_TURN = 200_000
+MOST_IN_A_ROUND = 200_000
 
 T = TypeVar("T")
 Work = Callable[[Path, int], Awaitable[None]]
@@ -50,14 +50,6 @@ Work = Callable[[Path, int], Awaitable[None]]
 
 class NoCheckpoints(SqliteStore):
     save_checkpoint = Store.save_checkpoint
-
-
-class CountedCheckpoints(SqliteStore):
-    saved = 0
-
-    async def save_checkpoint(self, incarnation: int, sequence: int, data: bytes) -> None:
-        await super().save_checkpoint(incarnation, sequence, data)
-        self.saved += 1
 
 
 @dataclass(frozen=True)
@@ -78,41 +70,55 @@ async def write(path: Path, count: int) -> None:
             await write_group(model, start)
 
 
-async def write_until(model: Model, is_enough: Callable[[], bool]) -> tuple[float, float]:
-    """The processor time and the elapsed time of a write, in microseconds."""
-    count, processor, started = 0, time.process_time(), time.perf_counter()
-    while not is_enough():
-        if count > MOST_IN_A_TURN:
-            raise RuntimeError(f"no checkpoint was saved in {count:,} writes")
-        await write_group(model, count)
-        count += GROUP
-    spent = time.process_time() - processor, time.perf_counter() - started
-    return spent[0] / count * 1e6, spent[1] / count * 1e6
+@dataclass
+class Timed:
+    """A board, and the time spent on its writes."""
+
+    model: Model
+    writes: int = 0
+    processor: float = 0.0
+    elapsed: float = 0.0
+
+    async def write(self) -> None:
+        processor, started = time.process_time(), time.perf_counter()
+        await write_group(self.model, self.writes)
+        self.processor += time.process_time() - processor
+        self.elapsed += time.perf_counter() - started
+        self.writes += GROUP
+
+    def microseconds(self) -> tuple[float, float]:
+        return self.processor / self.writes * 1e6, self.elapsed / self.writes * 1e6
+
+
+def is_saving() -> bool:
+    return any(task.get_name() == f"blackboard checkpoint {BOARD}" for task in asyncio.all_tasks())
+
+
+async def one_round(bare: Model, saving: Model) -> list[tuple[float, float]]:
+    """From the end of one checkpoint to the end of the next, so that it pays for exactly one."""
+    without, having = Timed(bare), Timed(saving)
+    while not is_saving():
+        if having.writes > MOST_IN_A_ROUND:
+            raise RuntimeError(f"no checkpoint was begun in {having.writes:,} writes")
+        await without.write()
+        await having.write()
+    # The other board waits, or it would be charged for some of the saving.
+    while is_saving():
+        await having.write()
+    while without.writes < having.writes:
+        await without.write()
+    return [without.microseconds(), having.microseconds()]
 
 
 async def take_turns(folder: Path, rounds: int) -> list[list[tuple[float, float]]]:
-    """Each round's times without checkpoints and with them.
-
-    The cost is less than two processes differ by, so one process takes short turns at two boards.
-    A turn runs from one saved checkpoint to the next, and so pays for exactly one.
-    """
-    bare, counted = NoCheckpoints(folder / "bare"), CountedCheckpoints(folder / "counted")
+    """The cost is less than a machine varies by, so two boards take turns, a commit at a time."""
+    stores = NoCheckpoints(folder / "bare"), SqliteStore(folder / "saving")
     async with (
-        create_model(board_id=BOARD, store=bare, regions=JOBS) as without,
-        create_model(board_id=BOARD, store=counted, regions=JOBS) as having,
+        create_model(board_id=BOARD, store=stores[0], regions=JOBS) as bare,
+        create_model(board_id=BOARD, store=stores[1], regions=JOBS) as saving,
     ):
-        times: list[list[tuple[float, float]]] = []
-
-        def is_saved() -> bool:
-            return counted.saved > len(times)
-
-        def is_level() -> bool:
-            return without.reader.sequence >= having.reader.sequence
-
-        for _ in range(1 + rounds):
-            cost = await write_until(having, is_saved)
-            times.append([await write_until(without, is_level), cost])
-    return times[1:]
+        await one_round(bare, saving)
+        return [await one_round(bare, saving) for _ in range(rounds)]
 
 
 async def open_board(path: Path, count: int) -> None:
@@ -218,7 +224,7 @@ def queue_rows(folder: Path, large: int) -> Iterator[Row]:
 
 
 def checkpoint_rows(folder: Path, large: int) -> Iterator[Row]:
-    rounds = max(large // 50_000, 10)
+    rounds = max(large // 100_000, 7)
     times = in_a_fresh_process(take_turns, folder, rounds)
     for index, clock in enumerate(["Processor", "Elapsed"]):
         without, having = ([each[side][index] for each in times] for side in (0, 1))
