@@ -6,7 +6,7 @@ import traceback
 from contextlib import ExitStack
 from unittest.mock import patch
 
-from blackboard import RunLimits, events
+from blackboard import AgentFailedError, RunLimits, events
 from tests.simulation import invariants
 from tests.simulation.connection import LONGEST_LATENESS_SECONDS
 from tests.simulation.features.conditions import Conditions
@@ -39,6 +39,7 @@ FEATURES += [Filters, Conditions, Groups, Timers, Retraction, Versions, Keeping,
 STORM_SECONDS = [1, 2, 2, 4]
 RECOVERY_SECONDS = 30
 REST_SECONDS = 1
+MOST_TIMEOUTS = 3
 # For each connection, since every replica polls and every host sweeps.
 MAX_STEPS_AT_REST = 60
 
@@ -246,7 +247,7 @@ class Scenario:
         process = self.start(self.application.agent_names, True, RunLimits())
         await process.entered.wait()
         await self._features_keep_their_promises()
-        await process.model.control.settle()
+        await _settle(process.model.control)
         process.leaving.set()
         await process.task
         debts = invariants.debts(self._world.history.events, self._world.history)
@@ -258,3 +259,15 @@ class Scenario:
         while not condition():
             require(self._world.loop.time() < deadline, f"once faults stop, {promise}")
             await asyncio.sleep(0.5)
+
+
+async def _settle(control):
+    """Even in the calm, paging from a slow store can hold up a turn's steps past its timeout."""
+    for _ in range(MOST_TIMEOUTS):
+        try:
+            return await control.settle()
+        except AgentFailedError as failure:
+            if not failure.error.startswith("TimeoutError"):
+                raise
+            await control.retry(failure.agent)
+    return await control.settle()

@@ -115,7 +115,7 @@ class Attachment:
         return self._inbox.was_used()
 
     def make_way(self) -> None:
-        """Another has taken its place. Should a restore reopen its run, that one delivers."""
+        """Another is taking its place. Should a restore reopen its run, that one delivers."""
         self._dispatcher.host_none()
 
     async def rest(self, on_wake: Callable[["Attachment"], None]) -> None:

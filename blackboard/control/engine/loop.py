@@ -247,7 +247,7 @@ class ControlLoop:
     def _review_waiters(self) -> None:
         batch, waiters = self._batch, self._inbox.waiters
         if waiters.has_topics():
-            waiters.touch(batch.agenda.take_news())
+            waiters.touch(sorted(batch.agenda.take_news()))
         if batch.run.closed is not None:
             waiters.touch_all()
         self._inbox.wake_at(waiters.review(batch.now))

@@ -177,6 +177,8 @@ class Host:
             opener = await self._opener(board_id, limits)
             values = opening_values(opener.rules, premises, opening_keys(opener.rules, keys))
             known = await self._known(board_id) if exist_ok else None
+            if exist_ok and known is None:
+                self._residents.make_way(board_id)
             return known or self._admit(await opener.create(values, exist_ok))
 
         return await self._open(board_id, create)
@@ -198,9 +200,7 @@ class Host:
             await find_board(self.store, board_id)
             opener = await self._opener(board_id, limits)
             known = await self._known(board_id)
-            return (
-                known if known and known.is_open else self._admit(await opener.attach(reopen=True))
-            )
+            return known if known and known.is_open else await self._attach_anew(opener, True)
 
         return await self._open(board_id, reopen)
 
@@ -280,7 +280,11 @@ class Host:
         await find_board(self.store, board_id)
         opener = await self._opener(board_id, None)
         opener.reachable_since, opener.ahead = reachable_since, ahead
-        return self._admit(await opener.attach(reopen=False))
+        return await self._attach_anew(opener, False)
+
+    async def _attach_anew(self, opener: Opener, reopen: bool) -> Attachment:
+        self._residents.make_way(opener.board_id)
+        return self._admit(await opener.attach(reopen))
 
     async def _opener(self, board_id: str, limits: RunLimits | None) -> Opener:
         rules = await rules_for(self._rules, board_id)

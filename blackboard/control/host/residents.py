@@ -28,9 +28,13 @@ class Residents:
         self._leaving = OwnedTasks("blackboard detach")
         self._closed = False
 
-    def admit(self, attachment: Attachment) -> None:
-        if earlier := self.latest.get(attachment.board_id):
+    def make_way(self, board_id: str) -> None:
+        """Call before attaching anew, or a restore meanwhile would leave both delivering."""
+        if earlier := self.latest.pop(board_id, None):
             earlier.make_way()
+
+    def admit(self, attachment: Attachment) -> None:
+        self.make_way(attachment.board_id)
         self.latest[attachment.board_id] = attachment
         self._wake(attachment)
 

@@ -132,7 +132,7 @@ class Agenda:
                 name for name, feed in self._feeds.items() if not feed.is_whole
             )
         behind = []
-        for name in self._behind:
+        for name in sorted(self._behind):
             feed = self._feeds.get(name)
             if isinstance(feed, PagedFeed) and name not in state.agents.retired:
                 was_whole = feed.is_whole
