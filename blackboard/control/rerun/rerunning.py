@@ -10,7 +10,7 @@ from blackboard.core.application.rules import Rules
 from blackboard.core.errors import ArgumentTypeError
 from blackboard.core.state.reader import BoardReader
 from blackboard.history.differences import BoardDiff, diff
-from blackboard.log.cursor import FoldedLog
+from blackboard.history.unfinished import BlankingFold
 from blackboard.stores.base import Store, opened
 
 
@@ -29,7 +29,7 @@ async def rerun(store: Store, board_id: str, *, rules: Rules) -> RerunResult:
     if not isinstance(rules, Rules):
         raise ArgumentTypeError(f"rules must be a Rules(agents=...), not {type(rules).__name__}")
     async with opened(store, create=False):
-        recording = Recording(await FoldedLog.open(store, board_id))
+        recording = Recording(await BlankingFold.open(store, board_id))
         await recording.read()
     director = Director(recording, rules)
     await director.play()

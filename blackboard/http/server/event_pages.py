@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 import anyio
 from msgspec.structs import replace
 
-from blackboard.core.errors import BlackboardError
+from blackboard.core.errors import BlackboardError, StoreUnavailableError
 from blackboard.core.limits import MEBIBYTE
 from blackboard.core.vocabulary.events import AgentRegistered, Event, WriteEvent, decode_raw_events
 from blackboard.history.follow import Tail
@@ -46,7 +46,7 @@ class _Page:
 
 class Feeds:
     def __init__(self) -> None:
-        self._pages: WeakValueDictionary[tuple[int, int, bytes], _Page] = WeakValueDictionary()
+        self._pages: WeakValueDictionary[tuple[int, int, bytes, int], _Page] = WeakValueDictionary()
         self._large: WeakValueDictionary[int, _Page] = WeakValueDictionary()
         """Those that have their lines, the longest unused first."""
         self._reading = anyio.Semaphore(MAX_READS_AT_ONCE)
@@ -95,8 +95,10 @@ class Feeds:
         if not events:
             return None, ended
         registers = any(isinstance(event, AgentRegistered) for event in events)
+        # An erasure keeps the digests, and another stream may hold the page as it was before.
+        erased = sum(bool(getattr(event, "erased_by", None)) for event in events)
         page = self._pages.setdefault(
-            (log.incarnation, start.sequence, log.digest),
+            (log.incarnation, start.sequence, log.digest, erased),
             _Page(start, log.sequence, log.digest, registers),
         )
         self._keep(page, page.lines or _lines_of(events))
@@ -143,12 +145,18 @@ class _Place:
     offset: int = 0
     redacted: bytes | None = None
     """What is being sent instead of the line."""
+    erased_by: int | None = None
 
     def take(self, lines: list[Line], show: Show, room: int) -> bytes:
         taken = []
         while room and self.line < len(lines):
             event, data = lines[self.line]
+            erased_by = getattr(event, "erased_by", None)
+            if self.offset and erased_by != self.erased_by:
+                # The client drops the part that it has, and comes back for the event.
+                raise StoreUnavailableError("the event that was being sent has been erased")
             if not self.offset:
+                self.erased_by = erased_by
                 shown = show(event)
                 self.redacted = None if shown is event else _message(shown) if shown else b""
             if self.redacted is not None:
