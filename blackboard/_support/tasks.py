@@ -1,7 +1,8 @@
 """Waiting for clean-up in a task that may itself be cancelled."""
 
 import asyncio
-from collections.abc import Coroutine
+import types
+from collections.abc import Coroutine, Generator
 from typing import Any, TypeVar
 
 import anyio
@@ -56,5 +57,7 @@ async def stop(task: "asyncio.Task[Any] | None") -> None:
         await asyncio.wait([task])
 
 
-async def let_others_run() -> None:
-    await asyncio.sleep(0)
+@types.coroutine
+def let_others_run() -> Generator[None, None, None]:
+    """`asyncio.sleep(0)`, at half the cost."""
+    yield

@@ -17,7 +17,7 @@ Duration: TypeAlias = timedelta | float
 """A number is seconds."""
 
 _FORBIDDEN_IN_NAMES = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
-_NUMBERS: tuple[type[Any], ...] = (Real, Decimal)
+_NUMBERS: tuple[type[Any], ...] = (int, float, Real, Decimal)
 _MAX_DURATION_SECONDS = MAX_DURATION_DAYS * 86_400
 
 
@@ -47,12 +47,16 @@ def check_names(names: Iterable[str] | None, what: str) -> frozenset[str] | None
 
 
 def check_list(items: Iterable[T], what: str) -> list[T]:
-    if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
+    if type(items) not in (list, tuple) and (
+        isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable)
+    ):
         raise ArgumentTypeError(f"{what} must be a list, not {type(items).__name__}")
     return list(items)
 
 
 def check_integer(number: object, what: str, minimum: int = 0) -> int:
+    if type(number) is int and minimum <= number <= MAX_INTEGER:
+        return number
     if not isinstance(number, int) or isinstance(number, bool):
         raise ArgumentTypeError(f"{what} must be an integer, not {type(number).__name__}")
     if number < minimum:
@@ -107,9 +111,9 @@ def check_callable(function: object, what: str) -> None:
 
 
 def check_synchronous(function: object, what: str) -> None:
-    check_callable(function, what)
     if function is None:
         return
+    check_callable(function, what)
     if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
         type(function).__call__
     ):

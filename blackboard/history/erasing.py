@@ -16,8 +16,8 @@ from blackboard.history.summaries import forget_erased_labels
 from blackboard.log.appending import land
 from blackboard.log.chain import FIRST_DIGEST, attestation, from_microseconds, new_commit_id, seal
 from blackboard.log.cursor import LogCursor, require_events
-from blackboard.log.rewriting import can_rewrite, carry_out, scrub
-from blackboard.stores.base import Commit, Store, opened
+from blackboard.log.rewriting import carry_out, scrub
+from blackboard.stores.base import Commit, Store, implements, opened
 from blackboard.stores.outage import retry_outages
 
 # One Erased event answers for no more than this, so that memory stays flat.
@@ -43,7 +43,7 @@ async def erase_from_log(
     store: Store, board_id: str, sequences: Iterable[int], reason: str
 ) -> list[int]:
     """All of `erase` but scrubbing the store, which once does for any number of boards."""
-    if not can_rewrite(store):
+    if not implements(store, "rewrite"):
         raise StoreError(
             f"{type(store).__name__} cannot erase, as it has no method rewrite; nothing was changed"
         )

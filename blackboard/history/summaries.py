@@ -21,7 +21,7 @@ from blackboard.core.vocabulary.events import decode_raw_events
 from blackboard.history.unfinished import BlankingCursor
 from blackboard.log.cursor import LogCursor, LogRewoundError
 from blackboard.log.rewriting import clear_summary, scrub
-from blackboard.stores.base import Store, StoredBoard, StoredSummary, allow_caching
+from blackboard.stores.base import Store, StoredBoard, StoredSummary, allow_caching, implements
 from blackboard.stores.outage import retry_outages
 
 logger = logging.getLogger("blackboard")
@@ -76,7 +76,7 @@ async def glances_at(
     for summary in await retry_outages(store, store.read_summaries, logs):
         stored[summary.incarnation].append(summary)
     # The default would read every board's last commit, so there its time stands in for its digest.
-    has_tips = type(store).tips is not Store.tips
+    has_tips = implements(store, "tips")
     tips = await retry_outages(store, store.tips, logs) if has_tips and stored else {}
     glances, unsaved = {}, list[_Unsaved]()
     for board in boards:

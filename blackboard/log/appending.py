@@ -1,7 +1,7 @@
 """Appending a commit and learning its fate; making a board that appears whole or not at all."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager, suppress
 
 from blackboard._support.tasks import run_to_end
@@ -60,6 +60,7 @@ async def land(log: LogCursor, commit: Commit) -> Page | None:
         await asyncio.sleep(WHILE_RESERVED.pause((refusals + 1) // 2))
     log.sequence = commit.last_sequence
     log.digest = commit.digest
+    store.announce(log.incarnation, commit.last_sequence)
     return None
 
 
@@ -72,7 +73,13 @@ async def new_board(store: Store, board_id: str) -> AsyncIterator[int]:
     """The incarnation of a log for the block to fill. It is named only if the block succeeds."""
     if await retry_outages(store, store.find, board_id) is not None:
         raise board_exists(store, board_id)
-    incarnation = new_incarnation()
+    incarnation, attempts = new_incarnation(), 0
+
+    def publish() -> Awaitable[bool]:
+        nonlocal attempts
+        attempts += 1
+        return store.publish(board_id, incarnation)
+
     async with pulsing(store, incarnation):
         try:
             await retry_outages(store, store.begin, incarnation)
@@ -88,21 +95,26 @@ async def new_board(store: Store, board_id: str) -> AsyncIterator[int]:
                 error.may_have_landed = False
             raise
         try:
-            published = await retry_outages(store, store.publish, board_id, incarnation)
+            published = await retry_outages(store, publish)
         except StoreUnavailableError as error:
             error.may_have_landed = True
             raise
     if not published:
         try:
             with suppress(StoreUnavailableError):
-                await _require_log(store, board_id, incarnation)
+                await _require_log(store, board_id, incarnation, may_be_named=attempts > 1)
         finally:
             await run_to_end(discard(store, incarnation))
         raise board_exists(store, board_id)
 
 
-async def _require_log(store: Store, board_id: str, incarnation: int) -> None:
+async def _require_log(
+    store: Store, board_id: str, incarnation: int, may_be_named: bool = False
+) -> None:
     if incarnation not in await store.heads([incarnation]):
+        if may_be_named:
+            # By an attempt whose answer was lost, and then anyone could find and delete it.
+            raise deleted(board_id)
         raise StoreError(
             f"board {board_id!r} was not made: its unfinished log was removed, as `blackboard "
             "prune` does when the process that fills one stands still; try again"

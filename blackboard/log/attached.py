@@ -9,8 +9,8 @@ from blackboard.core.limits import MAX_INTEGER
 from blackboard.core.state.checkpoints import UnusableCheckpointError, position_of, restore
 from blackboard.core.vocabulary.events import Erased
 from blackboard.log.cursor import PAGE_EVENTS, FoldedLog
-from blackboard.log.rewriting import can_rewrite, carry_out
-from blackboard.stores.base import Page
+from blackboard.log.rewriting import carry_out
+from blackboard.stores.base import Page, implements
 from blackboard.stores.outage import retry_outages
 
 logger = logging.getLogger("blackboard")
@@ -49,7 +49,7 @@ class AttachedLog(FoldedLog):
 
     async def _finish(self, erasures: list[Erased]) -> None:
         """The process that began them may have died."""
-        if can_rewrite(self.store):
+        if implements(self.store, "rewrite"):
             with suppress(StoreError):
                 rewrote = [await carry_out(self.store, self.incarnation, each) for each in erasures]
                 if any(rewrote):

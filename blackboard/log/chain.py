@@ -4,12 +4,13 @@ import os
 from collections.abc import Callable, Container, Iterator
 from datetime import UTC, datetime, timedelta
 from hashlib import sha256
+from itertools import count, repeat
 
 import msgspec
 
 from blackboard.core.errors import DamagedLogError, SchemaVersionError
-from blackboard.core.vocabulary.events import Event, encode_events
-from blackboard.core.vocabulary.features import names_a_feature, require_known, unknown_event
+from blackboard.core.vocabulary.events import Event, FeatureRequired, encode_events
+from blackboard.core.vocabulary.features import require_known, unknown_event
 from blackboard.stores.base import Commit
 
 FIRST_DIGEST = b""
@@ -37,10 +38,8 @@ def new_commit_id() -> bytes:
 
 
 def commit_ids() -> Iterator[bytes]:
-    """Ids without end, many to each call of the operating system."""
-    while True:
-        pool = os.urandom(ID_BYTES * 64)
-        yield from [pool[start : start + ID_BYTES] for start in range(0, len(pool), ID_BYTES)]
+    """Ids without end. They count on from a random one, which is as unlikely to meet another's."""
+    return map(int.to_bytes, count(int.from_bytes(new_commit_id()) >> 1), repeat(ID_BYTES))
 
 
 def new_incarnation() -> int:
@@ -97,16 +96,17 @@ def unseal(
     ):
         fault = "the commit does not match its digest"
     else:
-        if names_a_feature(commit.events):
-            require_known(commit.events, f"board {board_id!r}")
         try:
             events = decode(commit.events)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            require_known(commit.events, f"board {board_id!r}")
             fault = f"an event does not decode ({error})"
             if unknown_event(commit.events):
                 fault += "; if a later version wrote it, upgrade aioblackboard"
                 raise UnknownEventError(board_id, first, last, fault) from None
         else:
+            if FeatureRequired in map(type, events):
+                require_known(commit.events, f"board {board_id!r}")
             if events and len(events) == last - first + 1 and events[-1].sequence == last:
                 return events
             fault = "the commit holds other sequences than it says"

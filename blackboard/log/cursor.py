@@ -72,6 +72,8 @@ class LogCursor:
         self.head = 0
         """Where the log ended when `pages` or `seek` was last called."""
         self._attested: set[str] = set()
+        self._unerased_through = 0
+        """The end of the last page read, if nothing in it tells of an erasure."""
 
     @classmethod
     async def open(cls, store: Store, board_id: str) -> Self:
@@ -112,10 +114,13 @@ class LogCursor:
         """A rewritten commit names the erasure that vouches for it, which lies further on."""
         erasures = set[int]()
         previous = self.digest
+        self._unerased_through = page.commits[-1].last_sequence if page.commits else 0
         for commit in page.commits:
-            if mentions_erasure(commit.events) and chain(previous, commit.events) != commit.digest:
-                # Not just the greatest, which in a fork may be a sequence of its origin.
-                erasures.update(map(_erased_by, events_in(commit)))
+            if mentions_erasure(commit.events):
+                self._unerased_through = 0
+                if chain(previous, commit.events) != commit.digest:
+                    # Not just the greatest, which in a fork may be a sequence of its origin.
+                    erasures.update(map(_erased_by, events_in(commit)))
             previous = commit.digest
         attested: set[str] = set()
         for sequence in erasures:
@@ -197,9 +202,11 @@ class FoldedLog(LogCursor):
     sheds = False
     """Whether what `keep` forgets also leaves memory."""
 
-    def __init__(self, store: Store, board_id: str, incarnation: int) -> None:
+    def __init__(
+        self, store: Store, board_id: str, incarnation: int, state: BoardState | None = None
+    ) -> None:
         super().__init__(store, board_id, incarnation)
-        self.state = BoardState()
+        self.state = state or BoardState()
         self.on_fold: Callable[[list[Event]], None] | None = None
         self.unapplied: list[Erased] = []
         """Erasures of text that the state still holds. `refold` applies them."""
@@ -226,7 +233,7 @@ class FoldedLog(LogCursor):
         if not fresh.state.runs:
             raise DamagedLogError(self.board_id, 1, fresh.sequence, "no run was ever opened")
         self.sequence, self.digest, self.head = fresh.sequence, fresh.digest, fresh.head
-        self.unapplied, self._blank = [], fresh._blank
+        self.unapplied, self._blank, self._unerased_through = [], fresh._blank, 0
         self.state.become(fresh.state)
 
     def anew(self, erasures: list[Erased]) -> "FoldedLog":
@@ -249,24 +256,22 @@ class FoldedLog(LogCursor):
 
     def fold(self, commit: Commit) -> list[Event]:
         events = self.advance(commit, decode_raw_events)
-        data = commit.events
         if self._to_blank and (by := max(self._to_blank.get(e.sequence, 0) for e in events)):
-            data = blanked(data, commit.first_sequence, self._to_blank, by)
+            data = blanked(commit.events, commit.first_sequence, self._to_blank, by)
             events = decode_raw_events(data)
-        if mentions_erasure(data):
+            self._note_erasures(events)
+        elif self.sequence > self._unerased_through and mentions_erasure(commit.events):
             self._note_erasures(events)
         if self.sheds and self.state.forgetting:
             shed(self.state)
         state = self.state
         try:
-            for event in events:
-                state.apply(event)
+            state.apply_committed(events)
         except (LookupError, BlackboardError) as error:
             fault = f"event {state.head + 1} does not follow from those before ({describe(error)})"
             raise DamagedLogError(
                 self.board_id, commit.first_sequence, commit.last_sequence, fault
             ) from error
-        state.keep()
         if self.on_fold is not None:
             self.on_fold(events)
         return events

@@ -8,10 +8,6 @@ from blackboard.stores.base import Commit, Store, StoredSummary, allow_caching
 from blackboard.stores.outage import retry_outages
 
 
-def can_rewrite(store: Store) -> bool:
-    return type(store).rewrite is not Store.rewrite
-
-
 async def carry_out(store: Store, incarnation: int, erasure: Erased) -> bool:
     """Rewrite each commit to the bytes that are attested, and to no others. False: none was."""
     # First, so that a crash never leaves a cache as the only copy of the text.

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
-from typing import Self
+from typing import ClassVar, Self
 
 import anyio
 from msgspec import Struct
@@ -44,11 +44,8 @@ class Commit(Struct, frozen=True, dict=True):
     """A JSON array in UTF-8."""
 
     # No field, because stores keep exactly the fields, by position.
-    @property
-    def follows(self) -> bytes | None:
-        """On its way to `append`: the digest of the commit that it must come after."""
-        follows: bytes | None = self.__dict__.get("follows")
-        return follows
+    follows: ClassVar[bytes | None] = None
+    """On its way to `append`: the digest of the commit that it must come after."""
 
     def following(self, digest: bytes) -> Self:
         """This commit, now naming the digest that it follows."""
@@ -299,6 +296,10 @@ class Store(ABC):
 async def acquire(store: Store, *, create: bool) -> None:
     """Count one more user of the store, connecting for the first."""
     check_store(store)
+    if store._users:
+        store._may_cache = create or store._may_cache
+        store._users += 1
+        return
     async with store._transition:
         store._may_cache = create or (store._may_cache and store._users > 0)
         if not store._users:
@@ -318,7 +319,10 @@ async def release(store: Store) -> None:
                 await store._watcher.stop()
                 await store.disconnect()
 
-    await run_to_end(disconnect_if_last())
+    if store._users > 1:
+        store._users -= 1
+    else:
+        await run_to_end(disconnect_if_last())
 
 
 @asynccontextmanager
@@ -333,6 +337,11 @@ async def opened(store: Store, *, create: bool) -> AsyncIterator[None]:
 def allow_caching(store: Store) -> None:
     """A store that was opened only to be read changes nothing, not even its index, until this."""
     store._may_cache = True
+
+
+def implements(store: Store, method: str) -> bool:
+    """Whether the store has one of the optional methods, in place of the default."""
+    return getattr(type(store), method) is not getattr(Store, method)
 
 
 def watch_tip(store: Store, incarnation: int, callback: TipCallback) -> Callable[[], None]:

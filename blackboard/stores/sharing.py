@@ -37,7 +37,7 @@ class _Waiting(Struct, Generic[Change, Answer]):
 
 
 class Sharing(Generic[Change, Answer]):
-    """A change goes at once if a lane is free. Those that arrive meanwhile go together, next.
+    """A lone change goes at once. In a crowd, those that wait for a lane go together.
 
     `send` makes changes to different logs in one transaction, and answers each: with ALONE only
     if there are several. It must be safe to repeat. It may as well ask questions, which then
@@ -58,9 +58,11 @@ class Sharing(Generic[Change, Answer]):
         self._waiting: deque[_Waiting[Change, Answer]] = deque()
         self._timer: asyncio.TimerHandle | None = None
         self._tasks: set[asyncio.Task[None]] = set()
+        self._is_crowded = False
+        self._is_gathering = False
 
     async def make(self, log: Hashable, change: Change, size: int = 0) -> Answer:
-        if len(self._lanes) < self._most_lanes:
+        if not (self._lanes or self._is_crowded):
             lane = object()
             self._lanes[lane] = None
             try:
@@ -72,6 +74,8 @@ class Sharing(Generic[Change, Answer]):
             self._waiting.append(_Waiting(log, change, size, future))
             if self._timer is None:
                 self._restart_timer()
+            if not self._is_gathering and len(self._lanes) < self._most_lanes:
+                self._open_lane()
             answer = await future
         while answer is ALONE:
             [answer] = await self._send([change])
@@ -90,16 +94,24 @@ class Sharing(Generic[Change, Answer]):
 
     def _leave(self, lane: object) -> None:
         self._lanes.pop(lane, None)
-        if self._waiting and len(self._lanes) < self._most_lanes:
-            # In a task of its own, so that no caller's cancellation reaches the others.
-            name = "blackboard shared commits"
-            task = asyncio.create_task(self._serve(), name=name, context=Context())
-            self._lanes[task] = None
-            self._tasks.add(task)
-            task.add_done_callback(self._served)
+        if self._waiting and not self._is_gathering and len(self._lanes) < self._most_lanes:
+            self._open_lane()
+
+    def _open_lane(self) -> None:
+        """It starts once all who are ready to run have done so, and takes their changes too."""
+        # In a task of its own, so that no caller's cancellation reaches the others.
+        name = "blackboard shared commits"
+        task = asyncio.create_task(self._serve(), name=name, context=Context())
+        self._is_gathering = True
+        self._lanes[task] = None
+        self._tasks.add(task)
+        task.add_done_callback(self._served)
 
     def _served(self, task: "asyncio.Task[None]") -> None:
         self._tasks.discard(task)
+        if task.cancelled():
+            # It may never have begun.
+            self._is_gathering = False
         while self._waiting and self._waiting[0].answer.done():
             self._waiting.popleft()
         if not self._waiting:
@@ -118,10 +130,11 @@ class Sharing(Generic[Change, Answer]):
         self._leave(next(iter(self._lanes), None))
 
     async def _serve(self) -> None:
-        lane = asyncio.current_task()
+        lane, self._is_gathering = asyncio.current_task(), False
         lot: list[_Waiting[Change, Answer]] = []
         try:
             while lane in self._lanes and (lot := self._next_lot(len(lot))):
+                self._is_crowded = len(lot) > 1
                 await self._send_lot(lot)
         except BaseException:
             _fail(lot, StoreUnavailableError("the shared commit was stopped", may_have_landed=True))
@@ -132,8 +145,10 @@ class Sharing(Generic[Change, Answer]):
     def _next_lot(self, just_answered: int) -> list[_Waiting[Change, Answer]]:
         """Oldest first, so a large change goes alone when its turn comes, and starves nobody."""
         waiting = self._waiting
-        # With half of the callers in each lot, the database works while the other half do.
-        most = min(max((len(waiting) + just_answered + 1) // 2, NEVER_HALVED), self._most_changes)
+        most = self._most_changes
+        if self._most_lanes > 1:
+            # With half of the callers in each lane, the server works while the other half do.
+            most = min(max((len(waiting) + just_answered + 1) // 2, NEVER_HALVED), most)
         lot: dict[Hashable, _Waiting[Change, Answer]] = {}
         passed: list[_Waiting[Change, Answer]] = []
         room = MOST_BYTES

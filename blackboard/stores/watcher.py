@@ -66,10 +66,9 @@ class Watcher:
         return unwatch
 
     def announce(self, incarnation: int, head: int | None) -> None:
-        callbacks = self._callbacks.get(incarnation)
-        if callbacks and self._announced.get(incarnation, 0) != head:
+        if self._announced.get(incarnation, 0) != head and incarnation in self._callbacks:
             self._announced[incarnation] = head
-            for callback in tuple(callbacks):
+            for callback in tuple(self._callbacks[incarnation]):
                 callback(head)
 
     async def stop(self) -> None:

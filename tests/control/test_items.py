@@ -314,3 +314,24 @@ async def test_what_keeps_being_lost_runs_alone_and_then_gives_up(faulty):
 def test_options_that_do_not_go_together_are_refused(options, message):
     with pytest.raises(ArgumentError, match=message):
         Agent("a", **options)
+
+
+async def test_the_dead_letter_of_a_write_that_kills_wakes_its_reader_at_once(faulty):
+    faulty.deaf = True
+    start, letters = ManualClock().now(), []
+
+    async def keep(board, change):
+        letters.append(change.content["sequence"])
+
+    agents = [
+        listener(each=lambda board, change: never(), dead_letter="findings"),
+        # By its name it is considered first, while there is no letter yet.
+        Agent("Clerk", each=keep, subscribes_to=["findings"]),
+    ]
+    async with AsyncExitStack() as dead:
+        poison = await signal(await dead.enter_async_context(create(faulty)))
+        for life in range(6):
+            clock = ManualClock(start + timedelta(minutes=life))
+            await dead.enter_async_context(attach(faulty, clock, *agents))
+            await clock.advance(0)
+        assert letters == [poison.sequence]

@@ -1,6 +1,8 @@
 """Leaving the block, cancellation at any await, and a control task that dies."""
 
 import asyncio
+import gc
+import weakref
 from contextlib import suppress
 from itertools import count
 
@@ -233,3 +235,18 @@ async def test_deleting_the_board_raises_in_whoever_waits(faulty):
         for call in waiting, signal(model):
             with pytest.raises(BoardDeletedError, match="'b'"):
                 await soon(call)
+
+
+async def test_a_board_that_is_left_frees_its_memory_without_the_collector(store):
+    gc.collect()
+    gc.disable()
+    try:
+        async with create(store, None, listener(run=echo)) as model:
+            await signal(model)
+            await model.control.settle()
+            state = weakref.ref(model.reader._state)
+        del model
+        await passes(3)
+        assert state() is None
+    finally:
+        gc.enable()

@@ -2,7 +2,7 @@
 
 import asyncio
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 
@@ -166,3 +166,32 @@ async def test_handles_given_out_before_a_restore_belong_to_the_true_history(fau
         assert keys.entries().keys() == {"b"}
         with pytest.raises(StoreError, match="went back during this turn"):
             await board.write("signals", "from the lost history")
+
+
+async def test_a_hosts_earlier_attachment_delivers_nothing_while_the_next_one_opens():
+    class Store(InMemoryStore):
+        meanwhile = None
+
+        async def append(self, incarnation, commit):
+            meanwhile, self.meanwhile = self.meanwhile, None
+            if meanwhile:
+                await meanwhile()
+            return await super().append(incarnation, commit)
+
+    async def restore():
+        lose_commits(store)
+        await ended.control.catch_up()
+        told_meanwhile.extend(told)
+
+    store, told, told_meanwhile = Store(), [], []
+    rules = Rules([Level("signals")], [listener(notify=told.append)])
+    async with Host(store, rules=rules) as host:
+        ended = await host.create("b")
+        await signal(ended)
+        await ended.control.abort("for now")
+        told.clear()
+        store.meanwhile = restore
+        with suppress(StoreError):
+            await host.reopen("b")
+        await host.get("b")
+    assert (len(told_meanwhile), len(told)) == (0, 1)

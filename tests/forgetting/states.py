@@ -20,6 +20,7 @@ NO_PART_OF_THE_FOLD = {
         "writers",
         "upgrades",
         "changed",
+        "redeclared",
         "changed_items",
     ),
     *("changed_streams", "_undo", "_regions", "_swept_at_size", "_soonest_first", "_displaced"),

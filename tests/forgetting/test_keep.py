@@ -195,8 +195,13 @@ async def test_a_checkpoint_that_cannot_be_used_costs_only_time(fault, store, mo
     incarnation = await store.find("b")
     data = FAULTS[fault](await store.load_checkpoint(incarnation))
     await store.save_checkpoint(incarnation, reader.sequence, data)
-    folded, apply = [], BoardState.apply
-    monkeypatch.setattr(BoardState, "apply", lambda *both: (folded.append(1), apply(*both)))
+    folded, fold = [], BoardState.apply_committed
+
+    def count(state, events):
+        folded.extend(events)
+        fold(state, events)
+
+    monkeypatch.setattr(BoardState, "apply_committed", count)
     async with attach_model(board_id="b", store=store) as model:
         assert model.reader.read_board() == reader.read_board()
     assert (len(folded) < 50) == (fault == "sound")

@@ -76,6 +76,7 @@ watch = Watcher.watch
 cycle = ControlLoop._round
 landed = Judge.landed
 hear = Follower._hear
+make_slots = Slots.__init__
 pull = turns.pull
 next_item = ItemQueue.next
 fail = failures.fail
@@ -352,7 +353,7 @@ BROKEN = {
         Losses,
     ),
     "slots that never run out": (
-        (Slots, "_has_room", lambda self: True),
+        (Slots, "__init__", lambda self, time, most=None: make_slots(self, time)),
         "no more than max_turns",
         Hosting,
     ),

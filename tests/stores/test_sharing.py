@@ -48,6 +48,14 @@ async def test_the_first_waits_for_nobody_and_the_rest_go_together():
     assert database.lots == [["a"], ["b", "c"]]
 
 
+async def test_a_crowd_stays_together_and_whoever_is_left_goes_at_once_again():
+    database = Database(lanes=2)
+    for wave in "abc", "def", "g":
+        await database.outcomes(await database.begin(*enumerate(wave)))
+    await database.begin((1, "h"))
+    assert database.lots == [["a"], ["b", "c"], ["d", "e", "f"], ["g"], ["h"]]
+
+
 async def test_a_log_is_in_a_lot_once_and_a_large_change_goes_alone():
     database = Database()
     changes = (1, "a"), (2, "b"), (2, "c"), (3, "large", MOST_BYTES + 1), (4, "d", 1), (5, "e", 1)
@@ -74,11 +82,17 @@ async def test_lots_shrink_after_one_that_had_no_answer():
     database = Database()
     changes = [(log, "away" if log == 1 else "a") for log in range(25)]
     await database.outcomes(await database.begin(*changes))
-    assert [len(lot) for lot in database.lots] == [1, 16, 8]
+    assert [len(lot) for lot in database.lots] == [1, 24]
     database.lots.clear()
     database.may_answer.clear()
     await database.outcomes(await database.begin(*((log, "a") for log in range(15))))
-    assert [len(lot) for lot in database.lots] == [1, 9, 5]
+    assert [len(lot) for lot in database.lots] == [12, 3]
+
+
+async def test_with_two_lanes_a_crowd_is_halved():
+    database = Database(lanes=2)
+    await database.outcomes(await database.begin(*((log, "a") for log in range(65))))
+    assert [len(lot) for lot in database.lots] == [1, 32, 32]
 
 
 async def test_stopping_waits_for_no_answer_and_frees_the_lane():

@@ -69,10 +69,10 @@ class Attachment:
         self._untrack: Callable[[], None] | None = None
         self._task: asyncio.Task[None] | None = None
 
-    def start(self) -> None:
+    def start(self, is_new: bool = False) -> None:
         inbox = self._inbox
-        self._loop.start_following()
-        self._untrack = inbox.time.track(lambda: not inbox.is_asleep)
+        self._loop.start_following(is_new)
+        self._untrack = inbox.time.track(lambda: inbox.asleep is None)
         self._task = asyncio.create_task(
             self._loop.run(),
             name=f"blackboard control {self.board_id}",
@@ -96,7 +96,7 @@ class Attachment:
     @property
     def is_idle(self) -> bool:
         """Whether nobody waits on it, and it has no work in hand or planned."""
-        return self._inbox.is_asleep and not self._inbox.waiters and self._dispatcher.is_idle
+        return bool(self._inbox.asleep) and not self._inbox.waiters and self._dispatcher.is_idle
 
     def must_stay(self, is_due: bool) -> bool:
         """Whether it holds code, or a moment that idle time runs from, which the log does not."""
@@ -151,7 +151,8 @@ class Attachment:
         tasks = self._dispatcher.runner.tasks
         if self._task is not None:
             await asyncio.wait([self._task, *tasks], timeout=DETACH_SECONDS)
-            await stop(self._task)
+            if not self._task.done():
+                await stop(self._task)
         if tasks:
             for task in tasks:
                 task.cancel()

@@ -79,7 +79,8 @@ class LocalBoard(WritesByCommit, HasKeys, HasSteps):
     @property
     def readable(self) -> tuple[str, ...] | None:
         """The agent's read scope, or None if it has none."""
-        return self._scopes()[0]
+        declared = queries.registration(self._reader, self.agent)
+        return None if declared is None else declared.reads_from
 
     async def read_level(
         self,
@@ -126,10 +127,12 @@ class LocalBoard(WritesByCommit, HasKeys, HasSteps):
     def _covering(
         self, note: Notification, only: str | Region | None
     ) -> tuple[BoardReader, str, frozenset[str], int, int]:
-        check_notification(note)
         self.inbox.require_alive()
-        for region in note.regions if only is None else [name_of(only)]:
-            self.require_readable(region)
+        # The turn's own names only regions that exist, so only a scope can bar one.
+        if note is None or note is not self.note or only is not None or self.readable is not None:
+            check_notification(note)
+            for region in note.regions if only is None else [name_of(only)]:
+                self.require_readable(region)
         regions = note.regions if only is None else note.regions & {name_of(only)}
         return self._reader, note.agent, regions, note.from_sequence, note.to_sequence
 
@@ -212,7 +215,7 @@ class LocalBoard(WritesByCommit, HasKeys, HasSteps):
         return (None, None) if declared is None else (declared.reads_from, declared.writes_to)
 
     def require_readable(self, region: str, kind: RegionKind | None = None) -> None:
-        readable = self._scopes()[0]
+        readable = self.readable
         queries.require_region(self._reader, region, kind)
         if readable is not None and region not in readable:
             raise ReadNotPermittedError(

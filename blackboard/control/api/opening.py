@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import AbstractAsyncContextManager, ExitStack, suppress
 from contextvars import Context, copy_context
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -136,8 +136,7 @@ class Opener:
     async def create(self, values: Iterable[PreparedCommand], exist_ok: bool) -> Attachment:
         store = self.store
         with suppress(BoardExistsError):
-            time = SteadyTime(self._clock)
-            return await self._start(*await self._create_log(values, time), time, was_open=True)
+            return await self._enter(await self._create(values))
         if exist_ok:
             return await self.attach(False, values)
         raise BoardExistsError(
@@ -164,25 +163,27 @@ class Opener:
             if await committer.commit(_within_limit(committer.seal())):
                 break
         batch.keep()
-        return await self._start(log, batch, time, was_open)
+        return await self._enter(self._start(log, batch, time, was_open))
 
-    async def _create_log(
-        self, values: Iterable[PreparedCommand], time: SteadyTime
-    ) -> tuple[AttachedLog, Batch]:
+    async def _create(self, values: Iterable[PreparedCommand]) -> Attachment:
+        store, time = self.store, SteadyTime(self._clock)
         batch = Batch(self.board_id, BoardState(), self.rules)
         batch.begin(time.now())
         opening.create(batch, self.limits or RunLimits(), values)
         batch.finish()
         commit = _within_limit(seal_batch(batch, new_commit_id(), FIRST_DIGEST, time.ahead))
-        async with new_board(self.store, self.board_id) as incarnation:
-            log = AttachedLog(self.store, self.board_id, incarnation)
-            await land(log, commit)
-        batch.keep()
-        log.state = batch.state
-        return log, batch
+        heard: set[int | None] = set()
+        with ExitStack() as watching:
+            async with new_board(store, self.board_id) as incarnation:
+                log = AttachedLog(store, self.board_id, incarnation, batch.state)
+                await land(log, commit)
+                # Before anyone else can find it, which saves a look at its head afterwards.
+                watching.callback(store.watch(incarnation, heard.add))
+            batch.keep()
+            return self._start(log, batch, time, was_open=True, is_new=heard <= {log.sequence})
 
-    async def _start(
-        self, log: AttachedLog, batch: Batch, time: SteadyTime, was_open: bool
+    def _start(
+        self, log: AttachedLog, batch: Batch, time: SteadyTime, was_open: bool, is_new: bool = False
     ) -> Attachment:
         context = copy_context() if self.context is None else self.context
         quiet_since = batch.now
@@ -201,7 +202,10 @@ class Opener:
             slots=self.slots or Slots(time),
             on_failed=self.on_failed,
         )
-        attachment.start()
+        attachment.start(is_new)
+        return attachment
+
+    async def _enter(self, attachment: Attachment) -> Attachment:
         try:
             # The opening has landed, and the task outlasts an outage by itself.
             with suppress(StoreUnavailableError):

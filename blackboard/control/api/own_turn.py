@@ -34,8 +34,7 @@ class OwnTurn:
         self._number = number
         self._agent = agent
         self._inbox = inbox = local_board(model, None).inbox
-        desk = LocalDesk(inbox, lambda turn, succeeded: None)
-        self._runner = Runner(desk, inbox.time, inbox.observer, copy_context())
+        self._runner = Runner(LocalDesk(inbox), inbox.time, inbox.observer, copy_context())
         self._taking = asyncio.Lock()
         self._running: Running | None = None
         self._steps: Steps | None = None

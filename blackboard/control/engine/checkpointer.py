@@ -10,7 +10,7 @@ from blackboard.core.state.checkpoints import Snapshot, size_of
 from blackboard.core.vocabulary.events import Event
 from blackboard.log.attached import AttachedLog
 from blackboard.log.cursor import PAGE_EVENTS
-from blackboard.stores.base import Store
+from blackboard.stores.base import implements
 
 logger = logging.getLogger("blackboard")
 
@@ -63,7 +63,7 @@ class Checkpointer(Duty):
         is_settled = state.head == state.committed == log.sequence and not log.unapplied
         if not (is_settled and state.is_bounded and self.is_idle):
             return
-        if log.sequence - self._saved < events or not _keeps_checkpoints(log.store):
+        if log.sequence - self._saved < events or not implements(log.store, "save_checkpoint"):
             return
         self._saved = log.sequence
         try:
@@ -84,7 +84,3 @@ class Checkpointer(Duty):
 
     def _complain(self, error: Exception) -> None:
         logger.warning("board %r got no checkpoint: %s", self._log.board_id, describe(error))
-
-
-def _keeps_checkpoints(store: Store) -> bool:
-    return type(store).save_checkpoint is not Store.save_checkpoint

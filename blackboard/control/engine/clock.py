@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import Protocol, cast, runtime_checkable
 
 from blackboard.core.errors import ArgumentTypeError
@@ -99,28 +100,27 @@ class SteadyTime:
 
 
 class Alarm:
-    """The one timer that wakes a control task."""
+    """One timer for many times. It refers to what it rings only while it is set."""
 
-    def __init__(self, time: SteadyTime, ring: Callable[[], None]) -> None:
+    def __init__(self, time: SteadyTime) -> None:
         self._time = time
-        self._ring = ring
         self._timer: Timer | None = None
         self._due_at: datetime | None = None
         self._set_ahead = time.ahead
 
-    def ring_by(self, when: datetime) -> None:
+    def ring_by(self, when: datetime, ring: Callable[[], None]) -> None:
         due_at = self._due_at
         if due_at is None or when < due_at or self._set_ahead != self._time.ahead:
             self.cancel()
             self._due_at = when if due_at is None else min(when, due_at)
             self._set_ahead = self._time.ahead
-            self._timer = self._time.call_at(self._due_at, self._rang)
+            self._timer = self._time.call_at(self._due_at, partial(self._rang, ring))
 
     def cancel(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        self._timer = self._due_at = None
+            self._timer = self._due_at = None
 
-    def _rang(self) -> None:
+    def _rang(self, ring: Callable[[], None]) -> None:
         self._timer = self._due_at = None
-        self._ring()
+        ring()

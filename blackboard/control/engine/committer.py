@@ -53,7 +53,6 @@ class Committer:
             raise
         if winners is None:
             self._start_afresh()
-            log.store.announce(log.incarnation, commit.last_sequence)
             return True
         self._batch.discard()
         if not self._losses:

@@ -43,15 +43,16 @@ class Inbox:
         self.rewinds = 0
         """How often the history that this process knew turned out to be gone."""
         self.requests = RequestQueue()
-        self.waiters = Waiters(self.wake)
-        self.alarm = Alarm(time, self.wake)
+        self.waiters = Waiters()
+        self.alarm = Alarm(time)
         self.is_woken = False
         self._batch = batch
         self._died = False
         self._used = True
         self._on_use: Callable[[], None] | None = None
         self._loop = asyncio.get_running_loop()
-        self._asleep: asyncio.Future[None] | None = None
+        self.asleep: asyncio.Future[None] | None = None
+        """What the loop waits for, while it has nothing to do."""
 
     def submit(
         self, decision: Callable[..., T], arguments: tuple[Any, ...] = (), size_bytes: int = 0
@@ -61,7 +62,7 @@ class Inbox:
         answer = self._loop.create_future()
         trace = self.observer.current_trace() if self.observer else None
         self.requests.append(Request(decision, arguments, size_bytes, answer, trace))
-        if self._asleep is not None:
+        if self.asleep is not None:
             self.wake()
         return answer
 
@@ -93,10 +94,11 @@ class Inbox:
                 if first is not None:
                     await self.submit(first)
                 self._require_attached()
-                answer = condition(self._batch) if self.is_asleep else None
+                answer = condition(self._batch) if self.asleep else None
                 if answer is not None and not isinstance(answer, datetime):
                     return answer
-                return await self.waiters.wait(partial(condition, self._batch), topic, deadline)
+                ask = partial(condition, self._batch)
+                return await self.waiters.wait(ask, topic, deadline, self.wake)
         except TimeoutError:
             if not limit.expired():
                 raise
@@ -105,14 +107,14 @@ class Inbox:
     def wake(self) -> None:
         """Have the loop go round once more, whether or not any request is waiting."""
         self.is_woken = True
-        asleep, self._asleep = self._asleep, None
+        asleep, self.asleep = self.asleep, None
         if asleep is not None and not asleep.done():
             asleep.set_result(None)
 
     def wake_at(self, when: datetime | None) -> None:
         """Only the earliest is kept, so ask again after each round."""
         if when is not None:
-            self.alarm.ring_by(when)
+            self.alarm.ring_by(when, self.wake)
 
     def now(self) -> datetime:
         return self.time.now(self._batch.now)
@@ -141,13 +143,9 @@ class Inbox:
         """The loop has stopped. `on_use` must start it again, before the next request."""
         self._on_use, self.is_stale = on_use, True
 
-    @property
-    def is_asleep(self) -> bool:
-        return self._asleep is not None
-
     def sleep(self) -> "asyncio.Future[None]":
-        self._asleep = self._loop.create_future()
-        return self._asleep
+        self.asleep = self._loop.create_future()
+        return self.asleep
 
     def close(self, failure: Exception, *, died: bool = False) -> None:
         self.failure, self._died, self.is_stale = failure, died, False

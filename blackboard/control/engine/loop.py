@@ -5,6 +5,7 @@ import logging
 from collections.abc import Sequence
 from functools import partial
 
+from blackboard._support.tasks import let_others_run
 from blackboard.control.engine.committer import Committer
 from blackboard.control.engine.follower import Follower
 from blackboard.control.engine.inbox import Inbox
@@ -63,10 +64,8 @@ class ControlLoop:
         self._inbox = inbox
         self._duties = duties
         # Most have nothing to do at most points, and this is the busiest loop there is.
-        self._before, self._after, self._once_landed = (
-            [getattr(duty, name) for duty in duties if name in vars(type(duty))]
-            for name in ("before_requests", "after_requests", "landed")
-        )
+        self._before = [each for each in duties if "before_requests" in vars(type(each))]
+        self._after = [each for each in duties if "after_requests" in vars(type(each))]
         self._follower = Follower(log, inbox)
         self._committer = Committer(log, batch, inbox.time)
         self._taken: list[Request] = []
@@ -76,8 +75,8 @@ class ControlLoop:
         log.on_fold = self._folded
         inbox.pager.log = log
 
-    def start_following(self) -> None:
-        self._follower.start()
+    def start_following(self, is_new: bool) -> None:
+        self._follower.start(is_new)
 
     def stop_following(self) -> None:
         self._inbox.alarm.cancel()
@@ -97,7 +96,7 @@ class ControlLoop:
                 return
             # Those just answered or woken run first. Most come straight back with more work,
             # and finding it now saves a whole pass of the event loop.
-            await asyncio.sleep(0)
+            await let_others_run()
             if not (inbox.requests or inbox.is_woken or self._follower.has_news):
                 await inbox.sleep()
 
@@ -123,6 +122,8 @@ class ControlLoop:
             [*(request.answer for request in taken + queued), *inbox.waiters.futures()], failure
         )
         self.stop_following()
+        # The last cycle, so that a board that is let go of frees its memory at once.
+        self._log.on_fold = None
 
     async def _round(self) -> None:
         inbox, batch = self._inbox, self._batch
@@ -132,14 +133,14 @@ class ControlLoop:
         await self._land()
         if self._observing is not None:
             self._observing.landed(batch.events, self._taken)
-        if inbox.waiters.by_topic and inbox.waiters.has_topics():
+        if inbox.waiters.with_topic:
             self._touch_keys(batch.events)
         batch.keep()
         self._must_rejoin = False
         answer_all(self._taken)
         self._taken = []
-        for landed in self._once_landed:
-            landed()
+        for duty in self._duties:
+            duty.landed()
         if inbox.waiters.by_topic:
             self._review_waiters()
         if batch.state.forgetting and inbox.pager.wants_round():
@@ -160,9 +161,12 @@ class ControlLoop:
             if self._log.unapplied or self._log.state.forgetting:
                 await self._prepare()
             commit = self._decide()
+            while commit is not None and len(commit.events) > MAX_COMMIT_BYTES:
+                commit = self._decide_fewer()
             if commit is not None:
                 if await self._committer.commit(commit):
-                    self._follower.appended()
+                    # An append names the digest it follows, so its landing proves our history.
+                    self._follower.doubts_tip = False
                     return
             elif has_looked or not self._taken:
                 await self._committer.stand_down()
@@ -175,26 +179,23 @@ class ControlLoop:
             has_looked = True
             self._taken = [request for request in self._taken if not request.answer.done()]
 
-    def _decide(self) -> Commit | None:
-        """Decide the requests taken, or as many of them as fit in a commit."""
-        while True:
-            commit = self._decide_all()
-            if commit is None or len(commit.events) <= MAX_COMMIT_BYTES:
-                return commit
-            self._batch.discard()
-            if len(self._taken) > 1:
-                self._put_back(len(self._taken) // 2)
-            else:
-                fail_all([self._taken.pop().answer], commit_too_large())
+    def _decide_fewer(self) -> Commit | None:
+        """The requests taken make too large a commit."""
+        self._batch.discard()
+        if len(self._taken) > 1:
+            self._put_back(len(self._taken) // 2)
+        else:
+            fail_all([self._taken.pop().answer], commit_too_large())
+        return self._decide()
 
-    def _decide_all(self) -> Commit | None:
+    def _decide(self) -> Commit | None:
         batch = self._batch
         batch.begin(self._inbox.time.now(batch.state.last_at))
         try:
             if self._must_rejoin:
                 opening.attach(batch, None, None, ())
-            for before_requests in self._before:
-                if not before_requests():
+            for duty in self._before:
+                if not duty.before_requests():
                     self._put_back(0)
             for request in self._taken:
                 if self._observing is not None:
@@ -204,8 +205,8 @@ class ControlLoop:
                     request.error = None
                 except Exception as error:
                     request.result, request.error = None, error
-            for after_requests in self._after:
-                after_requests()
+            for duty in self._after:
+                duty.after_requests()
         finally:
             batch.finish()
         return self._committer.seal() if batch.events else None
@@ -235,7 +236,7 @@ class ControlLoop:
     def _folded(self, events: list[Event]) -> None:
         for duty in self._duties:
             duty.folded(events)
-        if self._inbox.waiters:
+        if self._inbox.waiters.with_topic:
             self._touch_keys(events)
 
     def _touch_keys(self, events: list[Event]) -> None:
@@ -246,11 +247,12 @@ class ControlLoop:
 
     def _review_waiters(self) -> None:
         batch, waiters = self._batch, self._inbox.waiters
-        if waiters.has_topics():
+        if waiters.with_topic:
             waiters.touch(sorted(batch.agenda.take_news()))
         if batch.run.closed is not None:
             waiters.touch_all()
-        self._inbox.wake_at(waiters.review(batch.now))
+        if when := waiters.review(batch.now):
+            self._inbox.wake_at(when)
 
     async def _give_up_batch(self, error: StoreUnavailableError) -> None:
         """The outage outlasted the store's patience. Tell who is waiting, and keep trying."""

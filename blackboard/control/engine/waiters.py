@@ -3,10 +3,11 @@
 import asyncio
 import heapq
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
 from datetime import datetime
 from itertools import count
 from typing import Any, TypeAlias, TypeVar
+
+from msgspec import Struct
 
 T = TypeVar("T")
 
@@ -14,8 +15,7 @@ Condition: TypeAlias = Callable[[], T | datetime | None]
 """Gives its answer, or None, or the time at which to ask again though nothing has changed."""
 
 
-@dataclass(slots=True, eq=False)
-class _Waiter:
+class _Waiter(Struct, eq=False):
     condition: Condition[Any]
     met: "asyncio.Future[Any]"
     is_overdue: bool = False
@@ -29,25 +29,27 @@ class Waiters:
     many wait for other things.
     """
 
-    def __init__(self, poke: Callable[[], None]) -> None:
-        self._poke = poke
+    def __init__(self) -> None:
         self.by_topic: dict[Hashable, dict[_Waiter, None]] = {}
         self._to_ask: dict[_Waiter, None] = {}
         self._timed: list[tuple[datetime, int, _Waiter]] = []
         self._order = count()
         self._count = 0
+        self.with_topic = 0
+        """How many name one."""
 
     def __bool__(self) -> bool:
         return bool(self.by_topic)
-
-    def has_topics(self) -> bool:
-        return len(self.by_topic) > (None in self.by_topic)
 
     def futures(self) -> list["asyncio.Future[Any]"]:
         return [waiter.met for waiters in self.by_topic.values() for waiter in waiters]
 
     async def wait(
-        self, condition: Condition[T], topic: Hashable, deadline: float | None
+        self,
+        condition: Condition[T],
+        topic: Hashable,
+        deadline: float | None,
+        wake: Callable[[], None],
     ) -> T | None:
         """The condition's answer, or None if it still has none when asked after the deadline."""
         loop = asyncio.get_running_loop()
@@ -56,12 +58,14 @@ class Waiters:
         waiters = self.by_topic.setdefault(topic, {})
         waiters[waiter] = self._to_ask[waiter] = None
         self._count += 1
-        timer = None if deadline is None else loop.call_at(deadline, self._expire, waiter)
-        self._poke()
+        self.with_topic += topic is not None
+        timer = None if deadline is None else loop.call_at(deadline, self._expire, waiter, wake)
+        wake()
         try:
             return await met
         finally:
             self._count -= 1
+            self.with_topic -= topic is not None
             del waiters[waiter]
             if not waiters:
                 del self.by_topic[topic]
@@ -108,7 +112,7 @@ class Waiters:
         if answer is not None or waiter.is_overdue:
             waiter.met.set_result(answer)
 
-    def _expire(self, waiter: _Waiter) -> None:
+    def _expire(self, waiter: _Waiter, wake: Callable[[], None]) -> None:
         waiter.is_overdue = True
         self._to_ask[waiter] = None
-        self._poke()
+        wake()

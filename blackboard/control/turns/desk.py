@@ -6,6 +6,7 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from blackboard.control.engine.inbox import Inbox
+from blackboard.control.turns.slots import Slots
 from blackboard.core.decide import failures, leases, steps, turns
 from blackboard.core.decide.batch import Batch
 from blackboard.core.errors import BlackboardError, StoreUnavailableError, describe
@@ -21,11 +22,14 @@ T = TypeVar("T")
 class LocalDesk:
     """See Desk."""
 
-    def __init__(self, inbox: Inbox, freed: Callable[[Turn, bool], None]) -> None:
+    def __init__(self, inbox: Inbox, slots: Slots | None = None) -> None:
+        """`slots` are those that a dispatcher takes for these turns, if one starts them."""
         self.errors: dict[str, tuple[str, BaseException]] = {}
         """The text and the exception of each agent's last failure in this process."""
+        self.returned: dict[str, bool] = {}
+        """The agents whose code has stopped running, and whether any of it failed."""
         self._inbox = inbox
-        self._freed = freed
+        self._slots = slots
 
     async def renew(self, turn: Turn) -> timedelta | None:
         with suppress(BlackboardError):
@@ -69,7 +73,13 @@ class LocalDesk:
         return StepAnswer("stale")
 
     def freed(self, turn: Turn, succeeded: bool) -> None:
-        self._freed(turn, succeeded)
+        if self._slots is None:
+            return
+        name, wake = turn.note.agent, self._inbox.wake
+        self.returned[name] = not succeeded or self.returned.get(name, False)
+        if turn.sequence is not None:
+            self._slots.give_back(wake, turn.is_alone)
+        wake()
 
     def interrupted(self, error: KeyboardInterrupt) -> None:
         raise error

@@ -59,7 +59,7 @@ class Dispatcher(Duty):
         self._inbox = inbox
         self._board_for = board_for
         self._reach = reach
-        self._desk = LocalDesk(inbox, self._freed)
+        self._desk = LocalDesk(inbox, slots)
         self.runner = Runner(self._desk, inbox.time, inbox.observer, context)
         self._slots = slots
         # The agents that wait for a slot, longest first, with whether it is to run alone.
@@ -134,7 +134,15 @@ class Dispatcher(Duty):
             self._review_at = conditions.review(batch, self._hurried > 0)
         if not (self._hosted or self._starved):
             return
-        candidates, self._candidates = batch.agenda.take_changed() | self._candidates, set()
+        candidates = batch.agenda.take_changed()
+        while self._desk.returned:
+            name, has_failed = self._desk.returned.popitem()
+            candidates.add(name)
+            if has_failed:
+                self._told.pop(name, None)
+        if self._candidates:
+            candidates |= self._candidates
+            self._candidates.clear()
         if self._look_at is not None and self._look_at <= batch.now:
             candidates.update(self._waiting)
         names = sorted(candidates)
@@ -162,7 +170,7 @@ class Dispatcher(Duty):
         if self._batch.run.closed is not None:
             self._waiting.clear()
             self.runner.cancel()
-        if self._batch.state.agents.conditional and self._batch.run.closed is None:
+        elif self._batch.state.agents.conditional:
             # Starting turns can write dead letters, after each `when` has been asked.
             has_changed = self._batch.reviewed_ticks != self._batch.state.ticks
             self._inbox.wake_at(self._batch.now if has_changed else self._review_at)
@@ -218,7 +226,10 @@ class Dispatcher(Duty):
             if agent.run is None and agent.each is None:
                 self._starting.append(Turn(None, batch.agenda.notification(batch.board_id, name)))
                 return
-            if not self._settle_loss(name, item) and not (self._begin(name, item, None) and item):
+            work = batch.state.agents[name].work_on(item)
+            if work.turn is not None and self._settle_loss(name, item):
+                continue
+            if not (self._begin(name, item, work.must_run_alone, None) and item):
                 return
 
     def _consider_group(self, group: str) -> None:
@@ -248,7 +259,8 @@ class Dispatcher(Duty):
             self._wait(name, batch.now)
         if best is not None:
             self._names_left -= len(scores)
-            self._begin(best, ready[best], scores)
+            alone = batch.state.agents[best].work_on(ready[best]).must_run_alone
+            self._begin(best, ready[best], alone, scores)
 
     def _warn_of(self, group: str, absent: str, members: list[str]) -> None:
         if absent not in self._warned_of and not self._hosted.keys().isdisjoint(members):
@@ -268,10 +280,13 @@ class Dispatcher(Duty):
         if not turns.settle_loss(self._batch, name, item):
             return False
         self._names_left -= self._batch.state.head - head
+        # A dead letter may be owed to an agent that this round has passed, or change a `when`.
+        self._inbox.wake()
         return True
 
-    def _begin(self, name: str, item: int | None, scores: dict[str, float] | None) -> bool:
-        alone = turns.must_run_alone(self._batch, name, item)
+    def _begin(
+        self, name: str, item: int | None, alone: bool, scores: dict[str, float] | None
+    ) -> bool:
         if not self._slots.take(self._inbox.wake, alone):
             self._starved[name] = alone
             return False
@@ -342,14 +357,6 @@ class Dispatcher(Duty):
     def _give_back_slot(self, turn: Turn) -> None:
         if turn.sequence is not None:
             self._slots.give_back(self._inbox.wake, turn.is_alone)
-
-    def _freed(self, turn: Turn, succeeded: bool) -> None:
-        self._give_back_slot(turn)
-        if succeeded:
-            self._candidates.add(turn.note.agent)
-        else:
-            self.tell_again(turn.note.agent)
-        self._inbox.wake()
 
 
 async def _wait_for(handed: Awaitable[object]) -> None:

@@ -6,11 +6,12 @@ import logging
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
 from contextvars import Context, ContextVar
-from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import lru_cache
+from types import CoroutineType
 from typing import Any, Protocol, TypeAlias, TypeVar
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from blackboard.control.engine.clock import Alarm, SteadyTime
@@ -72,8 +73,7 @@ class Desk(Protocol):
         """Stop the program."""
 
 
-@dataclass(slots=True, eq=False)
-class Running:
+class Running(Struct, eq=False):
     """A turn, or the handing over of one notification, until it has been reported."""
 
     turn: Turn
@@ -92,7 +92,7 @@ current_turn: ContextVar[Running | None] = ContextVar("blackboard turn", default
 
 def call_handler(handler: Callable[..., Any], board: Board, given: object) -> Awaitable[TurnResult]:
     called: Awaitable[TurnResult] = handler(board, given)
-    if not inspect.isawaitable(called):
+    if type(called) is not CoroutineType and not inspect.isawaitable(called):
         raise ArgumentTypeError(
             "`run` must be an `async def` function that returns its commands, and so must `each`"
         )
@@ -122,17 +122,17 @@ class Runner:
         self._context = context
         self._unreported: set[Running] = set()
         # One for all, and left running: most turns are over long before it rings.
-        self._alarm = Alarm(time, self._ring)
+        self._alarm = Alarm(time)
 
     def start(self, running: Running, work: Work, traces: Sequence[str], now: datetime) -> None:
         """`now` is when the lease was taken."""
         if running.timeout is not None:
             # Counted from here, as the wait for the commit was none of the agent's doing.
             running.timeout_at = self._time.now() + running.timeout
-            self._alarm.ring_by(running.timeout_at)
+            self._alarm.ring_by(running.timeout_at, self._ring)
         if running.turn.sequence is not None:
             running.renew_at = now + _renewal_interval(running.lease)
-            self._alarm.ring_by(running.renew_at)
+            self._alarm.ring_by(running.renew_at, self._ring)
         self.running.setdefault(running.turn.note.agent, {})[running.turn.item] = running
         self._unreported.add(running)
         # It takes itself out of `tasks`, which spares the event loop a callback for each turn.
@@ -165,7 +165,7 @@ class Runner:
     def cancel(self) -> None:
         """Stop the agents' code. Results already returned are still reported."""
         self._alarm.cancel()
-        for running in self.all_running():
+        for running in self.all_running() if self.running else ():
             self._abandon(running)
 
     def disown(self) -> None:
@@ -207,6 +207,8 @@ class Runner:
             self._free(running, succeeded)
             self._unreported.discard(running)
             self.tasks.discard(running.task)
+            # The task's context refers to `running`, and a cycle would wait for the collector.
+            running.task = None
 
     def _holds(self, running: Running) -> bool:
         agents_own = self.running.get(running.turn.note.agent)
@@ -255,7 +257,7 @@ class Runner:
                 self.spawn(self._renew(running, now), running)
             for when in running.renew_at, running.timeout_at:
                 if when is not None:
-                    self._alarm.ring_by(when)
+                    self._alarm.ring_by(when, self._ring)
 
     async def _renew(self, running: Running, asked_at: datetime) -> None:
         lease = await self.desk.renew(running.turn)
@@ -263,7 +265,7 @@ class Runner:
             return
         if lease is not None:
             running.renew_at = asked_at + _renewal_interval(lease)
-            self._alarm.ring_by(running.renew_at)
+            self._alarm.ring_by(running.renew_at, self._ring)
         else:
             self._abandon(running)
 

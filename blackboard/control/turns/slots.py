@@ -5,6 +5,7 @@ from datetime import timedelta
 from typing import TypeAlias
 
 from blackboard.control.engine.clock import SteadyTime, Timer
+from blackboard.core.limits import MAX_INTEGER
 
 Holder: TypeAlias = Callable[[], None]
 """A board, known by the function that wakes it once it has been granted a slot."""
@@ -22,7 +23,7 @@ class Slots:
 
     def __init__(self, time: SteadyTime, most: int | None = None) -> None:
         self._time = time
-        self._most = most
+        self._most = MAX_INTEGER if most is None else most
         self._held: dict[Holder, int] = {}
         self._total = 0
         self._waiting: dict[Holder, None] = {}
@@ -35,7 +36,7 @@ class Slots:
     def take(self, holder: Holder, alone: bool) -> bool:
         """False: the holder is woken when it may ask again, unless it withdraws."""
         is_free = not (alone or self._waiting or self._waiting_alone or self._is_exclusive)
-        if is_free and holder not in self._granted and self._has_room():
+        if is_free and holder not in self._granted and self._total < self._most:
             self._hold(holder)
             return True
         if self._granted.get(holder) == alone:
@@ -74,7 +75,7 @@ class Slots:
         if self._is_exclusive:
             return
         if self._waiting_alone:
-            if self._total and not (is_overdue and self._has_room()):
+            if self._total and not (is_overdue and self._total < self._most):
                 self._timer = self._timer or self._after_hold_up(self._stop_waiting)
                 return
             holder = next(iter(self._waiting_alone))
@@ -84,7 +85,7 @@ class Slots:
             self._timer = self._after_hold_up(self._end_hold_up)
             self._give(holder, True)
             return
-        while self._waiting and self._has_room():
+        while self._waiting and self._total < self._most:
             idle = (holder for holder in self._waiting if holder not in self._held)
             holder = next(idle, None) or min(self._waiting, key=self._held.__getitem__)
             del self._waiting[holder]
@@ -99,9 +100,6 @@ class Slots:
     def _hold(self, holder: Holder) -> None:
         self._total += 1
         self._held[holder] = self._held.get(holder, 0) + 1
-
-    def _has_room(self) -> bool:
-        return self._most is None or self._total < self._most
 
     def _stop_waiting(self) -> None:
         self._timer = None

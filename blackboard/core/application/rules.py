@@ -120,9 +120,9 @@ class Rules:
         )
         for name in (*_RULE_NAMES, "labels"):
             check_synchronous(getattr(self, name), name)
-        if repeated := _repeated(region.name for region in self.regions):
+        if repeated := _repeated([region.name for region in self.regions]):
             raise DuplicateRegionError(f"regions names {listing(repeated)} more than once")
-        if repeated := _repeated(agent.name for agent in self.agents):
+        if repeated := _repeated([agent.name for agent in self.agents]):
             raise DuplicateAgentError(f"agents names {listing(repeated)} more than once")
         former = [agent.formerly for agent in self.agents if agent.formerly]
         if repeated := _repeated(former):
@@ -153,5 +153,7 @@ def wrong_answer(function: str, answer: object, expected: str) -> ArgumentTypeEr
     return ArgumentTypeError(f"{function} must return {expected}, not {type(answer).__name__}")
 
 
-def _repeated(names: Iterable[str]) -> list[str]:
+def _repeated(names: list[str]) -> list[str]:
+    if len(set(names)) == len(names):
+        return []
     return [name for name, count in Counter(names).items() if count > 1]

@@ -25,8 +25,9 @@ def close(batch: Batch, outcome: events.OutcomeName, reason: str | None = None) 
     """End the run, unless it has ended."""
     if batch.run.closed is None:
         labelling.review(batch)
-        unfinished = _names_that_fit(sorted(batch.agenda.debts()))
-        failed = _errors_that_fit(batch.agenda.failed())
+        debts = batch.agenda.debts()
+        unfinished = _names_that_fit(sorted(debts)) if debts else ()
+        failed = _errors_that_fit(batch.agenda.failed()) if debts else {}
         batch.emit(events.RunClosed(*batch.stamp(), outcome, reason, unfinished, failed))
 
 
@@ -202,10 +203,13 @@ def attention_at(batch: Batch) -> datetime | None:
         first = earliest(first, idle_deadline(batch, batch.now))
     agents = batch.state.agents
     for name, debt in batch.agenda.debts().items():
+        if debt.gave_up or debt.is_parked:
+            continue
         declared = agents[name].declaration
-        needs_verdict = declared.has_when and agents[name].verdict is None
-        if not (debt.gave_up or debt.is_parked) and (declared.delivery != "pull" or needs_verdict):
-            first = earliest(first, max(debt.ready_at, batch.now))
+        if declared.delivery != "pull" or (declared.has_when and agents[name].verdict is None):
+            ready_at = max(debt.window_ends_at, debt.blocked_until, batch.now)
+            if first is None or ready_at < first:
+                first = ready_at
     return first
 
 

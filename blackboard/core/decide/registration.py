@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from datetime import timedelta
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from msgspec.structs import replace
@@ -39,12 +40,15 @@ _OPTIONS = (
 )
 _KEY_CHANGE: dict[str, Any] = {"properties": {"key": {}, "operation": {}, "value": {}}}
 _FEATURE_OPTIONS = {
-    "units of work": ("each", "concurrency", "order_by", "max_batch", "backoff", "dead_letter"),
-    "where": ("where",),
-    "when": ("has_when",),
-    "groups": ("group",),
-    "retirement": ("formerly",),
+    "units of work": attrgetter(
+        "each", "concurrency", "order_by", "max_batch", "backoff", "dead_letter"
+    ),
+    "where": attrgetter("where"),
+    "when": attrgetter("has_when"),
+    "groups": attrgetter("group"),
+    "retirement": attrgetter("formerly"),
 }
+_PLAIN = events.AgentRegistered(0, events.BEGINNING, "", "pull")
 
 
 def register(batch: Batch, agent: Agent) -> None:
@@ -118,9 +122,8 @@ def join(batch: Batch, name: str, wishes: Mapping[str, Any], unless_run: bool = 
 
 
 def _emit_registration(batch: Batch, event: events.AgentRegistered) -> None:
-    plain = events.AgentRegistered(*batch.stamp(), event.agent, event.delivery)
-    for feature, options in _FEATURE_OPTIONS.items():
-        if any(getattr(event, option) != getattr(plain, option) for option in options):
+    for feature, options_of in _FEATURE_OPTIONS.items():
+        if options_of(event) != options_of(_PLAIN):
             batch.require(feature)
     batch.emit(replace(event, sequence=batch.state.head + 1))
 

@@ -30,7 +30,7 @@ def start(
         item = notes[0].to_sequence if declared.each else None
         if turns.settle_loss(batch, name, item):
             continue
-        if is_busy and turns.must_run_alone(batch, name, item):
+        if is_busy and batch.state.agents[name].work_on(item).must_run_alone:
             break
         turn = turns.start(batch, name, item)
         record = batch.agenda.feed(name).at(item) if item else None

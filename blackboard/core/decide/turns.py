@@ -16,7 +16,7 @@ from blackboard.core.errors import (
     loggable,
     suggestion,
 )
-from blackboard.core.state.work import LOSSES_BEFORE_ALONE, MOST_LOSSES, AgentState
+from blackboard.core.state.work import MOST_LOSSES, AgentState
 from blackboard.core.vocabulary import events
 from blackboard.core.vocabulary.commands import AtomicGroup
 from blackboard.core.vocabulary.faults import Fault
@@ -62,25 +62,22 @@ def settle_loss(batch: Batch, name: str, item: int | None) -> bool:
     return True
 
 
-def must_run_alone(batch: Batch, name: str, item: int | None) -> bool:
-    return batch.state.agents[name].work_on(item).losses_if_restarted >= LOSSES_BEFORE_ALONE
-
-
 def start(
     batch: Batch, name: str, item: int | None = None, scores: dict[str, float] | None = None
 ) -> Turn:
     """Lease an item, or an agent's range, that is ready."""
     agent = batch.state.agents[name]
     note = batch.agenda.notification(batch.board_id, name, item)
-    before = agent.work_on(item)
-    is_alone, journal = before.losses_if_restarted >= LOSSES_BEFORE_ALONE, before.journal
-    covers = note.from_sequence, note.to_sequence, batch.now + agent.lease
+    before = agent if item is None else agent.work_on(item)
+    journal = before.journal
     batch.emit(
         events.TurnStarted(
             batch.state.head + 1,
             batch.now,
             name,
-            *covers,
+            note.from_sequence,
+            note.to_sequence,
+            batch.now + agent.lease,
             tuple(sorted(note.regions)),
             item,
             scores,
@@ -88,7 +85,7 @@ def start(
     )
     must_ask = item is None or journal is not None or batch.run.limits.max_cost is not None
     work = agent.origin, journal.since if journal else 0
-    return Turn(batch.state.head, note, None, item, work, must_ask, is_alone)
+    return Turn(batch.state.head, note, None, item, work, must_ask, before.must_run_alone)
 
 
 def pull(batch: Batch, name: str, after: int) -> list[Notification] | datetime | None:

@@ -55,15 +55,17 @@ class Agenda:
         self._halved: dict[str, int] = {}
         self._behind: set[str] = set()
         self._sheds = -1
-        self._state.agents.changed.update(self._state.agents)
+        self._windowed: set[str] = set()
+        """The agents that hear of a region with a batch window."""
+        self._state.agents.redeclare_all()
 
     def debts(self) -> dict[str, Debt]:
         state = self._state
         changed = state.agents.changed
         if not (changed or state.changed_streams):
             return self._debts
-        for name in changed:
-            self._subscribe(name)
+        while state.agents.redeclared:
+            self._subscribe(state.agents.redeclared.pop())
         while state.changed_streams:
             changed |= self._subscribers[state.changed_streams.pop()]
         if changed:
@@ -95,11 +97,12 @@ class Agenda:
         if agent.declaration.has_when and not agent.verdict:
             return None
         is_bounded = (told > agent.cursor and agent.declaration.max_batch) or (
-            not self._feeds[name].is_whole
+            self._state.forgetting and not self._feeds[name].is_whole
         )
         if is_bounded and self._range_end(name) <= max(told, agent.cursor):
             return None
-        window_end = self._window_end(name, told) if told > agent.cursor else debt.window_ends_at
+        is_later = told > agent.cursor and name in self._windowed
+        window_end = self._window_end(name, told) if is_later else debt.window_ends_at
         return window_end if hurried and agent.turn is None else max(window_end, debt.blocked_until)
 
     def next_item(
@@ -118,7 +121,9 @@ class Agenda:
         return entry if hurried else (max(entry[0], agent.retry_at), entry[1])
 
     def feed(self, name: str) -> Feed:
-        self._subscribe(name)
+        if name in self._state.agents.redeclared:
+            self._state.agents.redeclared.remove(name)
+            self._subscribe(name)
         return self._feeds[name]
 
     def behind(self) -> list[PagedFeed]:
@@ -156,7 +161,7 @@ class Agenda:
         agent, feed = self._state.agents[name], self.feed(name)
         first, last = (agent.cursor + 1, self._range_end(name)) if item is None else (item, item)
         regions = feed.regions_between(first, last)
-        work = agent.work_on(item)
+        work = agent if item is None else agent.work_on(item)
         error = LOST if work.turn else work.failure.last.error if work.failure else None
         return Notification(last, board_id, name, first, last, regions, error)
 
@@ -222,12 +227,13 @@ class Agenda:
             return
         self._made_from.pop(name, None)
         self._queues.pop(name, None)
+        self._windowed.discard(name)
         if known := self._feeds.pop(name, None):
             for stream in known.streams:
                 self._subscribers[stream].discard(name)
         if agent:
             feed = Feed.of(state, agent.declaration)
-            if any(state.regions[stream.name].forgets for stream in feed.streams):
+            if state.forgetting and any(state.regions[each.name].forgets for each in feed.streams):
                 feed = PagedFeed.of(state, agent.declaration)
                 self._behind.add(name)
                 if isinstance(known, PagedFeed):
@@ -235,28 +241,29 @@ class Agenda:
             self._feeds[name] = feed
             for stream in feed.streams:
                 self._subscribers[stream].add(name)
+                if state.regions[stream.name].declarations[-1].batch_window:
+                    self._windowed.add(name)
             self._made_from[name] = agent.declaration, state.shape
 
     def _reckon(self, name: str, agent: AgentState | None) -> None:
-        if agent and agent.items is None and agent.turn:
+        if agent is not None and agent.items is None and agent.turn:
             self.leases[name] = agent.lease_expires_at
-        elif agent and agent.items and (leased := agent.leased()):
+        elif agent is not None and agent.items and (leased := agent.leased()):
             self.leases[name] = max([work.lease_expires_at for work in leased])
-        else:
-            self.leases.pop(name, None)
-        debt = agent and self._debt(name, agent)
-        if agent and debt:
-            debt.is_parked = agent.verdict is False and name not in self.leases
-            self._debts[name] = debt
-        else:
-            self._debts.pop(name, None)
-            self._halved.pop(name, None)
+        elif name in self.leases:
+            del self.leases[name]
+        if agent is not None and name not in self._state.agents.retired:
+            feed = self._feeds[name]
+            last = feed.last()
+            if last > agent.cursor and (debt := self._debt(name, agent, feed, last)):
+                if agent.verdict is False:
+                    debt.is_parked = name not in self.leases
+                self._debts[name] = debt
+                return
+        self._debts.pop(name, None)
+        self._halved.pop(name, None)
 
-    def _debt(self, name: str, agent: AgentState) -> Debt | None:
-        feed = self._feeds[name]
-        last = feed.last()
-        if last <= agent.cursor or name in self._state.agents.retired:
-            return None
+    def _debt(self, name: str, agent: AgentState, feed: Feed, last: int) -> Debt | None:
         if agent.declaration.each:
             queue = self._queue(name)
             if entry := queue.next(BEGINNING):
@@ -269,16 +276,12 @@ class Agenda:
         if agent.failure and agent.has_given_up and not feed.is_whole:
             # It was told only of a part, and the rest is no news.
             after = max(after, agent.failure.last.turn or agent.failure.last.sequence)
-        return Debt(last, self._window_end(name, after), blocked_until, last <= after)
+        window_end = self._window_end(name, after) if name in self._windowed else BEGINNING
+        return Debt(last, window_end, blocked_until, last <= after)
 
     def _window_end(self, name: str, after: int) -> datetime:
         """When the first batch window closes on the writes that the agent is owed past `after`."""
         feed, regions = self._feeds[name], self._state.regions
-        for stream in feed.streams:
-            if regions[stream.name].declarations[-1].batch_window:
-                break
-        else:
-            return BEGINNING
         registered = self._state.agents[name].declaration.sequence
         ends = [
             first.at + window

@@ -4,10 +4,16 @@ from collections.abc import Iterable, Iterator
 from heapq import merge
 from typing import Self
 
-from blackboard.core.limits import MAX_INTEGER
 from blackboard.core.state.fold import BoardState
 from blackboard.core.state.key_histories import Held, KeyRecord
-from blackboard.core.state.records import DeadLetter, Record, RetractionRecord, between, sequence_of
+from blackboard.core.state.records import (
+    DeadLetter,
+    Record,
+    RetractionRecord,
+    between,
+    sequence_of,
+    version_of,
+)
 from blackboard.core.state.streams import Stream
 from blackboard.core.vocabulary.events import (
     AgentRegistered,
@@ -46,7 +52,7 @@ class Feed:
     ) -> None:
         self.name = agent
         self._state = state
-        self._own = state.agents.identity(agent)
+        self._own = state.agents.identities.get(agent, agent)
         self.streams: list[Stream] = []
         self._retracted = state.supports.retracted_at
         where = declared and declared.where
@@ -152,7 +158,6 @@ class Feed:
         if not any(stream.name == event.region for stream in self.streams):
             return None
         content = bytes(content_of(event) or b"")
-        version = MAX_INTEGER if getattr(event, "erased_by", None) else event.rules_version
         fields = (
             event.sequence,
             event.at,
@@ -161,7 +166,7 @@ class Feed:
             content,
             None,
             source,
-            version,
+            version_of(event),
         )
         record: Record
         if isinstance(event, KeyEvent):

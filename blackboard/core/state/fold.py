@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 
 from msgspec.structs import astuple
 
-from blackboard.core.limits import MAX_INTEGER
 from blackboard.core.state.contents import Contents
 from blackboard.core.state.histories import RegionHistory, UniqueHistory
 from blackboard.core.state.key_histories import KeysHistory
@@ -16,6 +15,7 @@ from blackboard.core.state.records import (
     RetractionRecord,
     TimerReceipt,
     between,
+    version_of,
 )
 from blackboard.core.state.roster import Roster
 from blackboard.core.state.runs import Run
@@ -35,6 +35,14 @@ class BoardState(Contents):
         self._FOLDS[type(event)](self, event)
         self.head = event.sequence
         self.last_at = event.at
+
+    def apply_committed(self, commit: list[Event]) -> None:
+        folds = self._FOLDS
+        for event in commit:
+            folds[type(event)](self, event)
+            self.head = event.sequence
+        self.last_at = commit[-1].at
+        self.keep()
 
     def _feature_required(self, event: events.FeatureRequired) -> None:
         self.features.add(event.name)
@@ -91,7 +99,7 @@ class BoardState(Contents):
         def reshape() -> None:
             self.shape += 1
             self.ticks += 1
-            self.agents.changed.update(self.agents)
+            self.agents.redeclare_all()
 
         reshape()
         self._undo.append((event.sequence, reshape))
@@ -106,17 +114,24 @@ class BoardState(Contents):
         source = writer = self.writers.setdefault(event.writer, event.writer)
         if self.agents.identities:
             source = self.agents.identity(writer)
-        if isinstance(event, events.Contributed):
-            content = bytes(event.content)
-            record = Record(event.sequence, event.at, history.name, writer, content, None, source)
+        if type(event) is events.Contributed:
+            record = Record(
+                event.sequence,
+                event.at,
+                history.name,
+                writer,
+                bytes(event.content),
+                None,
+                source,
+                event.rules_version,
+            )
             if event.is_dead_letter or event.supported_by or event.timer or event.erased_by:
                 record = self._note_origin(event, record)
         else:
             record = history.record_of(event, writer)
-            record.source = source
-        # No upgrade is given the null that an erasure leaves.
-        is_erased = record.content == b"null" and getattr(event, "erased_by", None)
-        record.rules_version = MAX_INTEGER if is_erased else event.rules_version
+            record.source, record.rules_version = source, version_of(event)
+            if writer is None:
+                self._count_out(event)
         if event.idempotency_key is not None:
             self.receipts.add((source, event.idempotency_key), event.position, record)
         history.append(record)
@@ -127,8 +142,6 @@ class BoardState(Contents):
             for stream in history.selected(record):
                 stream.append(record)
                 self.changed_streams.add(stream)
-        if writer is None:
-            self._count_out(event)
         if event.trace is not None:
             self.traces[event.sequence] = event.trace
             self._undo.append((event.sequence, partial(self.traces.pop, event.sequence)))
@@ -140,6 +153,7 @@ class BoardState(Contents):
         if event.erased_by:
             # Never tentative, as only a committed write can be erased.
             self._pass_over(event, sequence)
+            record.rules_version = version_of(event)
             self.regions[event.region].erased.append(sequence)
         if event.supported_by:
             self.supports.add(sequence, event.supported_by)

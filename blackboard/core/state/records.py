@@ -8,6 +8,8 @@ from operator import attrgetter
 from msgspec import Struct
 
 from blackboard.core.content.encoding import decode_content
+from blackboard.core.limits import MAX_INTEGER
+from blackboard.core.vocabulary.events import WriteEvent
 from blackboard.core.vocabulary.results import (
     BoardChange,
     Contribution,
@@ -56,6 +58,11 @@ class RetractionRecord(Record, gc=False, kw_only=True):
 
 class TimerReceipt(Record, gc=False, kw_only=True):
     name: str
+
+
+def version_of(event: WriteEvent) -> int:
+    """The version that a write is upgraded from. No upgrade is given what an erasure leaves."""
+    return MAX_INTEGER if getattr(event, "erased_by", None) else event.rules_version
 
 
 def count_through(records: Sequence[Record], sequence: int) -> int:

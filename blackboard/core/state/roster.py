@@ -6,7 +6,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from msgspec.structs import replace
 
-from blackboard.core.state.work import AgentState, Failure, Items, Journal, Work
+from blackboard.core.state.work import UNTRIED, AgentState, Failure, Items, Journal, Work
 from blackboard.core.vocabulary import events
 from blackboard.core.vocabulary.events import BEGINNING
 from blackboard.core.vocabulary.steps import StepResult
@@ -42,6 +42,8 @@ class Roster(dict[str, AgentState]):
         """The latest turn of each group."""
         # What changed since the agenda last looked, in either direction.
         self.changed: set[str] = set()
+        self.redeclared: set[str] = set()
+        """Those among them whose feed may have changed."""
         self.changed_items: dict[str, set[int]] = {}
         """Only for the agents that the agenda has entered. One is dropped if all may have."""
         self._undo = undo
@@ -53,6 +55,10 @@ class Roster(dict[str, AgentState]):
     def holder(self, name: str) -> str:
         identity = self.identity(name)
         return self.holders.get(identity, identity)
+
+    def redeclare_all(self) -> None:
+        self.changed.update(self)
+        self.redeclared.update(self)
 
     def run_opened(self, event: events.RunOpened) -> None:
         for name in self:
@@ -110,16 +116,16 @@ class Roster(dict[str, AgentState]):
             self._put(event, self.group_turns, group, event)
         if event.item is not None and agent.failure is not None:
             self._set(event, event.agent, None, replace(agent, **_FORGIVEN))
-        work = agent.work_on(event.item)
+        work = agent if event.item is None else agent.work_on(event.item)
         started = replace(
             work,
             turn=event.sequence,
             lease_expires_at=event.expires_at,
             to_sequence=event.to_sequence,
-            calls=frozenset(),
+            calls=UNTRIED.calls,
             failure=work.failure and work.failure_in_progress,
             retry_at=BEGINNING,
-            losses=work.losses_if_restarted,
+            losses=work.losses if work.turn is None else work.losses + 1,
         )
         self._set(event, event.agent, event.item, started)
 
@@ -272,6 +278,7 @@ class Roster(dict[str, AgentState]):
         self.changed.add(name)
 
     def _declare(self, name: str, old: Any, new: Any) -> None:
+        self.redeclared.add(name)
         self.conditional.discard(name)
         if old is not None and old.group is not None:
             self.members[old.group].discard(name)

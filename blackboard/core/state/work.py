@@ -68,6 +68,10 @@ class Work(Struct, frozen=True):
     def losses_if_restarted(self) -> int:
         return self.losses + (self.turn is not None)
 
+    @property
+    def must_run_alone(self) -> bool:
+        return self.losses + (self.turn is not None) >= LOSSES_BEFORE_ALONE
+
 
 UNTRIED = Work()
 

@@ -13,8 +13,8 @@ from blackboard.stores.postgres.shared_sql import SharedStatements
 from blackboard.stores.postgres.sql import AWAIT_STANDBY, Procedure, Statements, append_values
 from blackboard.stores.sharing import ALONE, Alone, Sharing
 
-# A few writers lose nothing by going side by side: the server groups their syncs.
-LANES = 4
+# The server groups the lanes' syncs. More would make smaller lots, and each costs this process.
+LANES = 2
 PATIENCE_SECONDS = 0.025
 
 _Append: TypeAlias = tuple[int, Commit]

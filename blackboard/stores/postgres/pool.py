@@ -71,7 +71,7 @@ class Connections:
         self._turns = Turns(size, answer_seconds)
         self._probing = False
         self._acquiring = 0
-        self._parked: Connection | None = None
+        self._parked: list[Connection] = []
 
     async def open(self, *, cache_statements: bool) -> None:
         await self.close()
@@ -92,7 +92,7 @@ class Connections:
         )
 
     async def close(self) -> None:
-        pool, self._pool, self._parked = self._pool, None, None
+        pool, self._pool, self._parked = self._pool, None, []
         if self._releases:
             await asyncio.wait(self._releases)
         if pool is not None and pool is not self._source:
@@ -106,6 +106,11 @@ class Connections:
             async with asyncio.timeout(LAST_CONNECT_SECONDS):
                 while self._acquiring:
                     await asyncio.sleep(DURING_OUTAGE.first)
+
+    def return_spares(self) -> None:
+        """Let the pool close the connections that a busy spell has left over."""
+        while self._pool is not None and len(self._parked) > 1:
+            self._start(_release(self._pool, self._parked.pop(0)))
 
     def can_spare_one(self) -> bool:
         """Whether a connection that is held can stay so without stopping everyone else."""
@@ -147,7 +152,9 @@ class Connections:
 
         touched = await self.run(execute, seconds or self.answer_seconds, writes=writes)
         # This warning has no code of its own, and its text is translated.
-        if any(notice.server_source_function == "SyncRepWaitForLSN" for notice in notices):
+        if notices and any(
+            notice.server_source_function == "SyncRepWaitForLSN" for notice in notices
+        ):
             message = f"{self._name} stopped waiting for its synchronous standby"
             raise StoreUnavailableError(message, writes)
         return touched
@@ -166,14 +173,16 @@ class Connections:
             await turns.take()
             has_turn = True
             async with asyncio.timeout(self.answer_seconds) as limit:
-                connection = self._unpark() or await self._acquire(pool)
-                limit.reschedule(None if seconds is None else loop.time() + seconds)
+                parked = self._unpark()
+                connection = parked or await self._acquire(pool)
+                if parked is None or seconds != self.answer_seconds:
+                    limit.reschedule(None if seconds is None else loop.time() + seconds)
                 result = await _serialized(work, connection)
             turns.note_answer()
             if pool is not self._source:
                 held, connection = connection, None
-                if self._parked is None and not self._acquiring and pool is self._pool:
-                    self._parked = held
+                if not self._acquiring and pool is self._pool:
+                    self._parked.append(held)
                 else:
                     await _release(pool, held)
             return result
@@ -205,7 +214,7 @@ class Connections:
         try:
             async with asyncio.TaskGroup() as probes:
                 for _ in range(pool.get_max_size()):
-                    if self._parked is None and not pool.get_idle_size():
+                    if not (self._parked or pool.get_idle_size()):
                         break
                     probes.create_task(self._probe(pool))
                     await asyncio.sleep(0)
@@ -233,15 +242,18 @@ class Connections:
             self._acquiring -= 1
 
     def _unpark(self) -> "Connection | None":
-        """The last connection used, kept at hand because a trip through the pool is slow.
+        """The last connection used. They are kept at hand, as a trip through the pool is slow.
 
         Only one whose statement succeeded is parked, so it is in no transaction.
         """
-        parked, self._parked = self._parked, None
-        # The pool itself takes back a connection that has closed.
-        with suppress(asyncpg.InterfaceError):
-            if parked is not None and not parked.is_closed():
-                return parked
+        while self._parked:
+            parked = self._parked.pop()
+            try:
+                if not parked.is_closed():
+                    return parked
+            except asyncpg.InterfaceError:
+                # The pool itself takes back a connection that has closed.
+                continue
         return None
 
     def _explain(self, error: Exception, *, sent: bool) -> StoreError:
@@ -285,8 +297,10 @@ def hang_up(connection: Connection) -> None:
 async def _serialized(work: Callable[[Connection], Awaitable[T]], connection: Connection) -> T:
     # Where the default isolation is stricter than READ COMMITTED, this is how a race is lost.
     for _ in range(TRIES_AFTER_SERIALIZATION_FAILURE):
-        with suppress(asyncpg.SerializationError):
+        try:
             return await work(connection)
+        except asyncpg.SerializationError:
+            continue
     return await work(connection)
 
 

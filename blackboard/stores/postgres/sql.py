@@ -113,13 +113,18 @@ class Statements:
         self._logs = logs
         self._commits = commits
 
-        numbered = [f"${n + 1}" for n in range(len(APPEND_TYPES))]
         # A kept plan that was made while the table was small would go on scanning all of it.
+        move, row = self._append(*(f"${n + 1}" for n in range(len(APPEND_TYPES))))
         body = f"""
 DECLARE setting text;
 BEGIN
-setting := set_config('enable_seqscan', 'off', true);{self._append(*numbered)}INTO setting, setting;
+setting := set_config('enable_seqscan', 'off', true);
+{move};
 landed := FOUND;
+IF landed THEN
+    INSERT INTO {commits} VALUES ({row});
+    setting := concat({DURABLY});
+END IF;
 COMMIT;
 END"""
         self.append_procedure = Procedure(
@@ -249,29 +254,27 @@ WHERE incarnation = {incarnation:d} RETURNING {DURABLY}
     def append(self, incarnation: int, commit: Commit) -> str:
         """For a schema without the procedure. Slower, as each is parsed and planned."""
         typed = zip(append_values(incarnation, commit), APPEND_TYPES, strict=True)
-        return self._append(*(f"({_constant(value)})::{kind}" for value, kind in typed))
-
-    def _append(self, *values: str) -> str:
-        log, first, last, at_us, due_us, is_open, commit_id, digest, follows, events = values
+        move, row = self._append(*(f"({_constant(value)})::{kind}" for value, kind in typed))
         return f"""
-WITH moved AS (
-    UPDATE {self._logs} SET head = {last}, at_us = {at_us}, is_open = {is_open},
-        due_us = {due_us}, reserved_for = NULL
-    WHERE incarnation = {log} AND head = {first} - 1 AND (
-        {follows} IS NULL OR {follows} = coalesce((
-            SELECT digest FROM {self._commits}
-            WHERE incarnation = {log} AND last_sequence = {first} - 1
-        ), '')
-    ) AND (
-        reserved_for IS NULL OR reserved_for = {commit_id} OR reserved_until <= clock_timestamp()
-    )
-    RETURNING incarnation
-)
-INSERT INTO {self._commits}
-SELECT incarnation, {first}, {last}, {commit_id}, {digest}, {at_us}, {is_open}, {due_us},
-    convert_from({events}, 'UTF8')
-FROM moved RETURNING {DURABLY}
+WITH moved AS ({move} RETURNING 1)
+INSERT INTO {self._commits} SELECT {row} FROM moved RETURNING {DURABLY}
 """
+
+    def _append(self, *values: str) -> tuple[str, str]:
+        """The statement that moves the log's head if it may, and the commit's row."""
+        log, first, last, at_us, due_us, is_open, commit_id, digest, follows, events = values
+        move = f"""
+UPDATE {self._logs} SET head = {last}, at_us = {at_us}, is_open = {is_open},
+    due_us = {due_us}, reserved_for = NULL
+WHERE incarnation = {log} AND head = {first} - 1 AND (
+    {follows} IS NULL OR {follows} = coalesce((
+        SELECT digest FROM {self._commits} WHERE incarnation = {log} AND last_sequence = {first} - 1
+    ), '')
+) AND (
+    reserved_for IS NULL OR reserved_for = {commit_id} OR reserved_until <= clock_timestamp()
+)"""
+        text = f"convert_from({events}, 'UTF8')"
+        return move, ", ".join((log, first, last, commit_id, digest, at_us, is_open, due_us, text))
 
     def reserve(self, incarnation: int, commit_id: bytes, waited: float, duration: float) -> str:
         since = f"statement_timestamp() - make_interval(secs => {waited:f})"

@@ -247,7 +247,7 @@ class PostgresStore(IndexedStore):
 
     async def _catch_up(self) -> None:
         """Announce what was written while nobody was listening."""
-        for incarnation, head in (await self.heads(set(self._watched.values()))).items():
+        for incarnation, (head, _) in (await self._logs.tips(set(self._watched.values()))).items():
             self.announce(incarnation, head)
 
     def _start(self, work: Coroutine[Any, Any, None], name: str) -> None:
@@ -280,6 +280,7 @@ class PostgresStore(IndexedStore):
     async def _keep_time(self) -> None:
         while True:
             await asyncio.sleep(CLOCK_REFRESH_SECONDS)
+            self._connections.return_spares()
             with suppress(StoreError):
                 await self._measure_clock()
 

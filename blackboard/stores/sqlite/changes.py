@@ -1,5 +1,6 @@
 """Beginning, appending to and naming logs, any number in one statement."""
 
+from collections.abc import Awaitable
 from functools import cache, partial
 from itertools import chain
 from typing import Any, TypeAlias
@@ -71,9 +72,9 @@ class Changes:
     async def publish(self, board_id: str, incarnation: int) -> bool:
         return await self._publications.make(incarnation, (incarnation, board_id))
 
-    async def append(self, incarnation: int, commit: Commit) -> bool:
+    def append(self, incarnation: int, commit: Commit) -> Awaitable[bool]:
         row = incarnation, commit.follows, now_us(), *astuple(commit)
-        return await self._appends.make(incarnation, row, len(commit.events))
+        return self._appends.make(incarnation, row, len(commit.events))
 
     async def stop(self) -> None:
         for sharing in self._begins, self._appends, self._publications:

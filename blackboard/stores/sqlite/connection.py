@@ -4,10 +4,10 @@ import asyncio
 import random
 import sqlite3
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from pathlib import Path
 from threading import Thread
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 import aiosqlite
 
@@ -52,12 +52,13 @@ class SqliteConnection:
         if connection is not None:
             await connection.close()
 
-    async def query(self, statement: str, parameters: Parameters = ()) -> list[Any]:
-        return cast(list[Any], await self._run("execute_fetchall", statement, parameters))
+    def query(self, statement: str, parameters: Parameters = ()) -> Awaitable[list[Any]]:
+        return self._run("execute_fetchall", statement, parameters)
 
     async def change(self, statement: str, parameters: Parameters = ()) -> int:
         """How many rows the statement changed."""
-        return cast(int, (await self._run("execute", statement, parameters)).rowcount)
+        cursor: aiosqlite.Cursor = await self._run("execute", statement, parameters)
+        return cursor.rowcount
 
     async def script(self, statements: str) -> None:
         try:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
+from operator import methodcaller
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -50,14 +51,17 @@ class SqliteFile:
             async with reopening:
                 await self._let_go()
 
-    async def query(self, statement: str, parameters: Parameters = ()) -> list[Any]:
+    async def query(
+        self, statement: str, parameters: Parameters = (), *, as_writer: bool = False
+    ) -> list[Any]:
         opening = self._opening
         for _ in range(MOST_READ_ATTEMPTS):
             opening = opening or await self._reopen()
             if opening is None:
                 return []
             try:
-                rows = await opening.reader.query(statement, parameters)
+                connection = opening.writer if as_writer else opening.reader
+                rows = await connection.query(statement, parameters)
             except StoreError:
                 if opening.is_current():
                     raise
@@ -67,9 +71,9 @@ class SqliteFile:
             opening = None
         raise StoreUnavailableError(f"{self._path} keeps being replaced while it is read")
 
-    async def change(self, statement: str, parameters: Parameters = ()) -> int | None:
+    def change(self, statement: str, parameters: Parameters = ()) -> Awaitable[int | None]:
         """How many rows changed in the file at the path, or None if there is no such file."""
-        return await self.write(lambda writer: writer.change(statement, parameters))
+        return self.write(methodcaller("change", statement, parameters))
 
     async def write(self, work: Callable[[SqliteConnection], Awaitable[T]]) -> T | None:
         self._has_written = True

@@ -1,5 +1,6 @@
 """Which watched logs may have changed, found without looking at each."""
 
+import time
 from collections.abc import Collection
 from itertools import cycle, islice
 from typing import NamedTuple
@@ -7,6 +8,8 @@ from typing import NamedTuple
 from blackboard.stores.sqlite.file import SqliteFile
 
 SPOT_CHECKS = 8
+OWN_CHANGES_SECONDS = 0.5
+"""How often to look for what this store has itself changed. Most of that has been announced."""
 
 # New rows get higher row ids for as long as the highest row stays, so each mark names that row.
 _MARK = """
@@ -47,10 +50,17 @@ class Poll:
         self._mark = _Mark()
         self._watched: frozenset[int] = frozenset()
         self._rota = cycle(self._watched)
+        self._others: object = None
+        self._look_at = 0.0
+
+    def hurry(self) -> None:
+        """This store has made a change that nobody announces."""
+        self._look_at = 0.0
 
     def forget(self) -> None:
         """What was last found has reached nobody."""
         self._watched = frozenset()
+        self.hurry()
 
     async def suspects(self, incarnations: Collection[int]) -> Collection[int]:
         watched = frozenset(incarnations)
@@ -58,6 +68,11 @@ class Poll:
         if watched is not self._watched:
             suspects.update(watched - self._watched)
             self._watched, self._rota = watched, cycle(watched)
+        # A connection's own commits leave its version as it is.
+        others = await self._file.query("PRAGMA data_version", as_writer=True), self._file.openings
+        if others == self._others and time.monotonic() < self._look_at:
+            return suspects
+        self._others, self._look_at = others, time.monotonic() + OWN_CHANGES_SECONDS
         version = await self._file.query("PRAGMA data_version")
         openings, before = self._file.openings, self._mark
         if openings == self._openings and version in ([], [(before.data_version,)]):

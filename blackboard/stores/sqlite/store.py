@@ -250,9 +250,12 @@ class SqliteStore(IndexedStore):
     async def delete(self, incarnation: int) -> None:
         statement = "DELETE FROM blackboard_logs WHERE incarnation = ?"
         await self._file.change(statement, (incarnation,))
+        self._poll.hurry()
 
     async def delete_if(self, incarnation: int, *, head: int, board_id: str | None) -> bool:
-        return await self._file.change(_DELETE_IF, (incarnation, head, board_id)) == 1
+        deleted = await self._file.change(_DELETE_IF, (incarnation, head, board_id))
+        self._poll.hurry()
+        return deleted == 1
 
     async def nameless_logs(self) -> dict[int, Tip]:
         return {log: (head, digest) for log, head, digest in await self._file.query(_NAMELESS)}
