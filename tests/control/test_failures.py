@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from blackboard import AgentFailedError, RunLimits, Settled, Write, events
+from blackboard import AgentFailedError, RunLimits, Settled, StoreUnavailableError, Write, events
 from blackboard.testing import ManualClock
 from tests.control.scene import (
     Slow,
@@ -224,3 +224,21 @@ async def test_a_slow_waking_commit_does_not_use_up_the_turns_timeout(faulty):
         await writing
         await clock.advance(4)
         assert (len(slow.notes), slow.cancelled.is_set()) == (1, False)
+
+
+async def test_a_retry_survives_an_end_of_the_run_that_did_not_land(faulty, clock):
+    attempts = []
+
+    async def flaky(board, note):
+        attempts.append(note.previous_error)
+        if len(attempts) == 1:
+            raise RuntimeError("not yet")
+
+    async with create(faulty, clock, listener(run=flaky, backoff=(5, 5))) as model:
+        await signal(model)
+        await clock.advance(1)
+        faulty.fail_next()
+        with pytest.raises(StoreUnavailableError):
+            await model.control.abort("never mind")
+        await clock.advance(10)
+        assert attempts == [None, "RuntimeError: not yet"]

@@ -25,7 +25,7 @@ from blackboard.core.decide import (
     timers,
     turns,
 )
-from blackboard.core.state import checkpoints, item_queue, queries
+from blackboard.core.state import checkpoints, item_queue, queries, work
 from blackboard.core.state.agenda import Agenda
 from blackboard.core.state.fold import BoardState, Run
 from blackboard.core.state.histories import RegionHistory
@@ -348,7 +348,7 @@ BROKEN = {
         Losses,
     ),
     "lost work that never runs alone": (
-        (turns, "LOSSES_BEFORE_ALONE", 100),
+        (work, "LOSSES_BEFORE_ALONE", 100),
         "keeps being lost runs alone",
         Losses,
     ),

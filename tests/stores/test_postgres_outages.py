@@ -298,12 +298,8 @@ async def test_a_client_lost_during_a_shared_commit_holds_no_lock(
     async with PostgresStore(cable.url) as lost, PostgresStore(postgres_url) as healthy:
         logs = [await new_log(healthy) for _ in range(5)]
         assert all(await asyncio.gather(*(lost.append(log, commit_at(1)) for log in logs)))
-
-        async def first_and_last_to_be_heard():
-            assert await lost.append(logs[0], commit_at(2))
-            cable.loses_syncs = True
-
-        others = (lost.append(log, commit_at(2)) for log in logs[1:])
-        found = await asyncio.gather(first_and_last_to_be_heard(), *others, return_exceptions=True)
-        assert [error.may_have_landed for error in found[1:]] == [True] * 4
+        cable.loses_syncs = True
+        lot = (lost.append(log, commit_at(2)) for log in logs)
+        found = await asyncio.gather(*lot, return_exceptions=True)
+        assert [error.may_have_landed for error in found] == [True] * 5
         assert all([await healthy.append(log, commit_at(3)) for log in logs])

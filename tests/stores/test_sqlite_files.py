@@ -9,6 +9,7 @@ import sys
 import tempfile
 from contextlib import closing
 from pathlib import Path, PurePosixPath, PureWindowsPath
+from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
 
 import pytest
@@ -25,6 +26,7 @@ from blackboard import (
 from blackboard.stores.base import Commit
 from blackboard.stores.outage import retry_outages
 from blackboard.stores.sqlite import paths as sqlite_paths
+from blackboard.stores.sqlite import poll
 from blackboard.stores.sqlite.connection import SqliteConnection
 from blackboard.stores.sqlite.poll import SPOT_CHECKS
 from tests.core.boards import board
@@ -91,11 +93,24 @@ async def test_the_poll_looks_at_what_changed_and_not_at_idle_logs(path):
             await fill(store, log, 1)
         assert len(await store.changed_tips(watched)) == 60
         assert await store.changed_tips(watched) == {}
-        await store.append(40, commit(2))
+        async with SqliteStore(path) as other:
+            await other.append(40, commit(2))
         found = await store.changed_tips(watched)
         assert found[40] == (2, b"d2")
         assert len(found) <= 1 + SPOT_CHECKS
         assert await store.changed_tips(watched | {61}) == {61: (1, b"d1")}
+
+
+async def test_the_poll_is_in_no_hurry_over_the_stores_own_appends(path, monkeypatch):
+    now = 0
+    monkeypatch.setattr(poll, "time", SimpleNamespace(monotonic=lambda: now))
+    async with SqliteStore(path) as store:
+        await fill(store, 1, 1)
+        await store.changed_tips({1})
+        await store.append(1, commit(2))
+        assert await store.changed_tips({1}) == {}
+        now += poll.OWN_CHANGES_SECONDS
+        assert await store.changed_tips({1}) == {1: (2, b"d2")}
 
 
 @pytest.mark.parametrize("change", ["delete", "restore", "drop", "replace"])

@@ -151,6 +151,8 @@ class Dispatcher(Duty):
         batch.on_discard(partial(self._take_back, names))
         self._names_left = MOST_NAMES_PER_COMMIT
         if batch.run.closed is not None or self._inbox.failure or batch.run.is_spent:
+            # The batch that ends the run may yet be discarded.
+            names += self._waiting
             self._waiting.clear()
         else:
             self._consider_all(names)

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from blackboard import AgentFailedError, Level, Write, events
 from tests.simulation.features.base import Feature
-from tests.simulation.invariants import debts, of_kind, verdicts_in
+from tests.simulation.invariants import debts, of_kind, undelivered, verdicts_in
 from tests.simulation.workload import either_way, send, take_seat
 from tests.simulation.world import require
 
@@ -63,8 +63,10 @@ class Conditions(Feature):
         return either_way(process, name, self._takes_items) | {"when": holds}
 
     def awaited(self, log):
-        is_stale = verdicts_in(log).get(JOINER) is not holds_after(log)
-        if is_stale and JOINER in debts(log, self.world.history):
+        verdict, history = verdicts_in(log).get(JOINER), self.world.history
+        # No host is called to judge an agent that has given up on all that it is owed.
+        owed = undelivered(history) if verdict is None else debts(log, history)
+        if verdict is not holds_after(log) and JOINER in owed:
             return "`when` is asked again"
         return None
 
