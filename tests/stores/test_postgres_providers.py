@@ -254,6 +254,8 @@ async def test_a_setting_reaches_the_server(setting, fill):
 
 async def test_a_setting_that_the_server_lacks_is_named_at_once(fill, tls_postgres):
     await require_failure(fill(URL + "?vendor_hint=1"), "vendor_hint", tls_postgres)
+    # asyncpg has only begun to close the refused connection, and TLS needs the loop for that.
+    await asyncio.sleep(0.1)
 
 
 async def test_of_several_hosts_the_primary_is_chosen(fill, tls_standby, tls_postgres, monkeypatch):
