@@ -106,9 +106,12 @@ class LogCursor:
         first = page.commits[0]
         if chain(self.digest, first.events) != first.digest:
             # If our last commit is still there, the next is damaged, which `advance` reports.
-            ours = (await self._read(self.sequence, 1, 1)).commits
-            if not ours or ours[0].digest != self.digest:
-                raise self._rewound()
+            await self._require_last_commit()
+
+    async def _require_last_commit(self) -> None:
+        ours = (await self._read(self.sequence, 1, 1)).commits
+        if not ours or ours[0].digest != self.digest:
+            raise self._rewound()
 
     async def _find_attestations(self, page: Page) -> None:
         """A rewritten commit names the erasure that vouches for it, which lies further on."""
@@ -221,7 +224,10 @@ class FoldedLog(LogCursor):
                     self.fold(commit)
 
     async def refold(self) -> None:
-        """Fold the log anew. Whoever holds the state sees it change at once, at the end."""
+        """Fold the log anew. Whoever holds the state sees it change at once, at the end.
+
+        To apply erasures, it must still be the same history, or LogRewoundError is raised.
+        """
         erasures = list(self.unapplied)
         while True:
             fresh = self.anew(erasures)
@@ -229,6 +235,10 @@ class FoldedLog(LogCursor):
             if all(each in erasures for each in fresh.unapplied):
                 break
             erasures += fresh.unapplied
+        if self.unapplied:
+            await self._require_last_commit()
+            if fresh.sequence < self.sequence:
+                raise self._rewound()
         require_events(fresh)
         if not fresh.state.runs:
             raise DamagedLogError(self.board_id, 1, fresh.sequence, "no run was ever opened")

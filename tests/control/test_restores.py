@@ -17,6 +17,7 @@ from blackboard import (
     SqliteStore,
     StoreError,
     Write,
+    erase,
     follow,
     replay,
     verify,
@@ -195,3 +196,23 @@ async def test_a_hosts_earlier_attachment_delivers_nothing_while_the_next_one_op
             await host.reopen("b")
         await host.get("b")
     assert (len(told_meanwhile), len(told)) == (0, 1)
+
+
+async def test_a_restore_is_noticed_while_the_board_is_folded_anew_for_an_erasure(faulty):
+    async def restore_before_folding(incarnation, from_sequence, *bounds):
+        if from_sequence == 1:
+            del faulty.read
+            lose_commits(faulty)
+        return await InMemoryStore.read(faulty, incarnation, from_sequence, *bounds)
+
+    faulty.deaf = True
+    async with create(faulty) as model:
+        secret = await signal(model, "secret")
+        await erase(faulty, "b", [secret.sequence], reason="asked")
+        async with attach(faulty) as other:
+            await signal(other, "lost")
+        faulty.read = restore_before_folding
+        with pytest.raises(StoreError, match="went back"):
+            await signal(model, "decided on what was lost")
+        await signal(model, "later")
+        assert contents(model.reader, "signals") == ["later"]
