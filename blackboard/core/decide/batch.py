@@ -80,7 +80,7 @@ class Batch:
         self.setbacks: list[Setback] = []
         self.trace: Callable[[], str | None] | None = None
         """With telemetry on, gives the traceparent of the request being decided."""
-        self._undo: list[Callable[[], None]] = []
+        self._undo: list[Callable[[], object]] = []
 
     def start_again(self, run: int = -1) -> None:
         """The state has been folded anew, so what was derived from it goes."""
@@ -116,11 +116,11 @@ class Batch:
 
     def decide(self, decision: Callable[..., T], arguments: tuple[Any, ...]) -> T:
         """Make one decision, leaving no trace of it if it raises."""
-        head = self.state.head
+        head, changes = self.state.head, len(self._undo)
         try:
             return decision(self, *arguments)
         except Exception:
-            self.truncate(head)
+            self._take_back(head, changes)
             raise
 
     def stamp(self) -> tuple[int, datetime]:
@@ -159,21 +159,24 @@ class Batch:
 
     def note(self, setback: Setback) -> None:
         self.setbacks.append(setback)
-        self.on_discard(self.setbacks.clear)
+        self.on_discard(self.setbacks.pop)
 
-    def on_discard(self, undo: Callable[[], None]) -> None:
-        """Tie a change outside the state to this batch's fate."""
+    def on_discard(self, undo: Callable[[], object]) -> None:
+        """Tie a change outside the state to the fate of this decision, and of its batch."""
         self._undo.append(undo)
 
     def discard(self) -> None:
-        self.truncate(self.state.committed)
-        while self._undo:
-            self._undo.pop()()
+        self._take_back(self.state.committed, 0)
 
     def keep(self) -> None:
         self.state.keep()
         self.events.clear()
         self._undo.clear()
+
+    def _take_back(self, sequence: int, changes_kept: int) -> None:
+        self.truncate(sequence)
+        while len(self._undo) > changes_kept:
+            self._undo.pop()()
 
 
 def confirm_head(batch: Batch) -> None:

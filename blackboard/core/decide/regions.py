@@ -31,7 +31,9 @@ def add_region(batch: Batch, region: Region) -> None:
     """Declare a region that this process's rules do not have, and check its schema from now on."""
     declare(batch, region)
     if region.upgrade is not None:
-        batch.state.upgrades.functions[region.name] = region.upgrade
+        upgrades = batch.state.upgrades
+        batch.on_discard(partial(setattr, upgrades, "functions", upgrades.functions))
+        upgrades.functions = upgrades.functions | {region.name: region.upgrade}
     if region.schema is not None:
         batch.on_discard(partial(setattr, batch, "schemas", batch.schemas))
         batch.schemas = batch.schemas | {region.name: schema_for(region.schema)}
