@@ -173,9 +173,7 @@ class Dispatcher(Duty):
             self._waiting.clear()
             self.runner.cancel()
         elif self._batch.state.agents.conditional:
-            # Starting turns can write dead letters, after each `when` has been asked.
-            has_changed = self._batch.reviewed_ticks != self._batch.state.ticks
-            self._inbox.wake_at(self._batch.now if has_changed else self._review_at)
+            self._inbox.wake_at(self._review_at)
         if self._look_at is not None:
             if self._look_at <= self._batch.now or not self._waiting:
                 self._look_at = min(self._waiting.values(), default=None)
@@ -253,7 +251,9 @@ class Dispatcher(Duty):
                 if max(entry[0], free_at) > batch.now or self._names_left <= 0:
                     self._wait(name, max(entry[0], free_at))
                 elif self._settle_loss(name, entry[1]):
+                    # That may have ended the run, or changed who is ready.
                     self._wait(name, batch.now)
+                    return
                 else:
                     ready[name] = entry[1]
         best, scores = groups.choose(batch, ready)

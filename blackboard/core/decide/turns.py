@@ -2,7 +2,7 @@
 
 from datetime import datetime, timedelta
 
-from blackboard.core.decide import failures
+from blackboard.core.decide import conditions, failures
 from blackboard.core.decide.batch import Batch, Setback
 from blackboard.core.decide.ending import judge_writes
 from blackboard.core.decide.leases import acknowledge_turn, holds_lease, is_stale, release, work_of
@@ -57,6 +57,8 @@ def settle_loss(batch: Batch, name: str, item: int | None) -> bool:
         batch.emit(events.TurnReleased(*batch.stamp(), name, work.turn, item))
     elif work.losses_if_restarted >= MOST_LOSSES and work.to_sequence > agent.cursor:
         failures.give_up_lost(batch, turn)
+        # Its dead letters come after each `when` was asked, and before more turns start.
+        conditions.review(batch)
     else:
         return False
     return True
