@@ -133,6 +133,7 @@ class Agenda:
         if self._sheds != state.sheds:
             self._sheds = state.sheds
             self._behind.update(self._feeds)
+            # A debt depends on `is_whole`, which the shed has made false before any look below.
             state.agents.changed.update(
                 name for name, feed in self._feeds.items() if not feed.is_whole
             )
@@ -142,6 +143,7 @@ class Agenda:
             if isinstance(feed, PagedFeed) and name not in state.agents.retired:
                 was_whole = feed.is_whole
                 feed.tidy()
+                # With no shed and no page read, passing over items done elsewhere can make it true.
                 if was_whole != feed.is_whole:
                     state.agents.changed.add(name)
                 if feed.is_behind:
