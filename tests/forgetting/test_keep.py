@@ -255,3 +255,16 @@ async def test_a_goal_is_asked_about_each_of_another_processs_forgotten_writes(w
             await fill(writer)
         await judge.control.catch_up()
         assert type(judge.control.outcome()).__name__ == outcome
+
+
+async def test_a_model_whose_goal_another_process_met_holds_flat_memory_in_later_runs():
+    store = InMemoryStore()
+    async with creating(store, goal=lambda reader: 0 in numbers(reader)) as judge:
+        async with attach_model(board_id="b", store=store) as writer:
+            await fill(writer, [0])
+            await judge.control.catch_up()
+        async with attach_model(board_id="b", store=store) as writer:
+            await fill(writer, range(1, 60))
+        await judge.control.catch_up()
+        assert numbers(judge.reader) == [57, 58, 59]
+        assert len(judge.reader._state.regions["jobs"].records) < 30

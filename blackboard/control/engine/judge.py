@@ -90,6 +90,7 @@ class Judge(Duty):
                 self._inbox.wake_at(self._look_at)
             return
         self._unjudged.clear()
+        self._batch.state.is_pinned = False
         if self._on_closed and not self._has_told(closed) and (outcome := self._inbox.outcome()):
             self._told = closed
             self._on_closed(outcome)
