@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Hashable, Sequence
 from contextvars import Context
 from copy import copy
 from enum import Enum
+from functools import partial
 from typing import Final, Generic, TypeVar
 
 from msgspec import Struct
@@ -99,15 +100,16 @@ class Sharing(Generic[Change, Answer]):
 
     def _open_lane(self) -> None:
         """It starts once all who are ready to run have done so, and takes their changes too."""
+        # First, as an eager task factory begins the task before it returns.
+        lane, self._is_gathering = object(), True
+        self._lanes[lane] = None
         # In a task of its own, so that no caller's cancellation reaches the others.
         name = "blackboard shared commits"
-        task = asyncio.create_task(self._serve(), name=name, context=Context())
-        self._is_gathering = True
-        self._lanes[task] = None
+        task = asyncio.create_task(self._serve(lane), name=name, context=Context())
         self._tasks.add(task)
-        task.add_done_callback(self._served)
+        task.add_done_callback(partial(self._served, lane))
 
-    def _served(self, task: "asyncio.Task[None]") -> None:
+    def _served(self, lane: object, task: "asyncio.Task[None]") -> None:
         self._tasks.discard(task)
         if task.cancelled():
             # It may never have begun.
@@ -116,7 +118,7 @@ class Sharing(Generic[Change, Answer]):
             self._waiting.popleft()
         if not self._waiting:
             self._restart_timer()
-        self._leave(task)
+        self._leave(lane)
 
     def _restart_timer(self) -> None:
         if self._timer is not None:
@@ -129,8 +131,8 @@ class Sharing(Generic[Change, Answer]):
         self._timer = None
         self._leave(next(iter(self._lanes), None))
 
-    async def _serve(self) -> None:
-        lane, self._is_gathering = asyncio.current_task(), False
+    async def _serve(self, lane: object) -> None:
+        self._is_gathering = False
         lot: list[_Waiting[Change, Answer]] = []
         try:
             while lane in self._lanes and (lot := self._next_lot(len(lot))):

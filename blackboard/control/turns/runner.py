@@ -298,7 +298,9 @@ class Runner:
     def _create_task(self, work: Coroutine[Any, Any, T], running: Running) -> "asyncio.Task[T]":
         name, loop = f"blackboard agent {running.turn.note.agent}", asyncio.get_running_loop()
         task = loop.create_task(work, name=name, context=self._context.copy())
-        self.tasks.add(task)
+        # Under an eager task factory, it may already have ended.
+        if not task.done():
+            self.tasks.add(task)
         return task
 
 

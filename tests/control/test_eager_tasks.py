@@ -1,0 +1,56 @@
+"""An event loop whose tasks begin before `create_task` has returned."""
+
+import asyncio
+import gc
+import weakref
+
+import pytest
+
+from blackboard import Level, create_model
+from tests.control.scene import contents, create, listener, passes, signal, soon
+
+
+def begin_at_once(loop, work, **options):
+    """Stands in for `asyncio.eager_task_factory`, which Python 3.11 lacks."""
+    task = asyncio.Task(work, loop=loop, **options)
+    if not loop.is_running():
+        return task
+    first_step, maker = loop._ready.pop(), asyncio.current_task()
+    if maker:
+        asyncio.tasks._leave_task(loop, maker)
+    first_step._run()
+    if maker:
+        asyncio.tasks._enter_task(loop, maker)
+    return task
+
+
+@pytest.fixture(autouse=True)
+async def eager():
+    loop = asyncio.get_running_loop()
+    loop.set_task_factory(getattr(asyncio, "eager_task_factory", begin_at_once))
+    yield
+    loop.set_task_factory(None)
+
+
+async def test_boards_that_write_at_once_are_all_answered(store):
+    async def write(board_id):
+        async with create_model(
+            board_id=board_id, store=store, regions=[Level("signals")]
+        ) as model:
+            await signal(model, board_id)
+        return contents(model.reader, "signals")
+
+    assert await soon(asyncio.gather(*map(write, "xyz"))) == [["x"], ["y"], ["z"]]
+
+
+async def test_a_notification_that_is_taken_without_a_wait_leaves_no_task_behind(faulty):
+    tasks = []
+
+    async def notify(note):
+        tasks.append(weakref.ref(asyncio.current_task()))
+
+    async with create(faulty, None, listener(notify=notify)) as model:
+        await signal(model)
+        await passes(3)
+        gc.collect()
+        assert [task() for task in tasks] == [None]
