@@ -6,8 +6,9 @@ import weakref
 
 import pytest
 
-from blackboard import Level, create_model
-from tests.control.scene import contents, create, listener, passes, signal, soon
+from blackboard import InMemoryStore, Level, create_model
+from tests.control.scene import attach, contents, create, listener, passes, signal, soon
+from tests.control.test_host import answers, control_tasks, hosting
 
 
 def begin_at_once(loop, work, **options):
@@ -54,3 +55,14 @@ async def test_a_notification_that_is_taken_without_a_wait_leaves_no_task_behind
         await passes(3)
         gc.collect()
         assert [task() for task in tasks] == [None]
+
+
+async def test_a_resting_board_that_is_owed_a_turn_starts_one_loop(eager, clock):
+    store = InMemoryStore()
+    async with hosting(store, clock) as (host, _):
+        resting = await host.create("b")
+        await clock.advance(100)
+        async with attach(store, clock) as other:
+            await other.control.write("questions", 5, writer="test")
+        await soon(resting.control.drain())
+        assert (answers(resting.reader), len(control_tasks())) == ([10], 1)

@@ -39,6 +39,7 @@ FEATURES += [Filters, Conditions, Groups, Timers, Retraction, Versions, Keeping,
 STORM_SECONDS = [1, 2, 2, 4]
 RECOVERY_SECONDS = 30
 REST_SECONDS = 1
+TRIES_TO_REST = 3
 MOST_TIMEOUTS = 3
 # For each connection, since every replica polls and every host sweeps.
 MAX_STEPS_AT_REST = 60
@@ -235,11 +236,19 @@ class Scenario:
             lambda: all(process.task.done() or process in survivors for process in self._processes),
             "leaving takes a bounded time",
         )
-        steps = world.loop.steps
-        await asyncio.sleep(REST_SECONDS)
-        steps = world.loop.steps - steps
-        allowed = MAX_STEPS_AT_REST * max(len(world.connections), 3)
-        require(steps <= allowed, "nothing spins at rest", steps, world.connections)
+        await self._come_to_rest()
+
+    async def _come_to_rest(self):
+        """A replica whose lost history looked like the log may only now be reading it anew."""
+        world = self._world
+        for _ in range(TRIES_TO_REST):
+            before = world.loop.steps
+            await asyncio.sleep(REST_SECONDS)
+            steps = world.loop.steps - before
+            is_quiet = steps <= MAX_STEPS_AT_REST * max(len(world.connections), 3)
+            if is_quiet:
+                break
+        require(is_quiet, "nothing spins at rest", steps, world.connections)
 
     async def _finish(self):
         """A fresh run with no limits hands over whatever the earlier ones left."""

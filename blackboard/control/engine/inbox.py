@@ -161,5 +161,13 @@ class Inbox:
             )
         self._used = True
         if self._on_use is not None:
-            self._on_use()
-            self._on_use, self.is_stale = None, False
+            self._wake_from_rest(self._on_use)
+
+    def _wake_from_rest(self, on_use: Callable[[], None]) -> None:
+        # First, as under an eager task factory the loop's agents may submit before this returns.
+        self._on_use, self.is_stale = None, False
+        try:
+            on_use()
+        except BaseException:
+            self.rest(on_use)
+            raise
