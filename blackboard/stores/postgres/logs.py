@@ -10,7 +10,13 @@ import asyncpg
 from blackboard.stores.base import Commit
 from blackboard.stores.postgres.pool import Connection, Connections, TakenError, touched_a_row
 from blackboard.stores.postgres.shared_sql import SharedStatements
-from blackboard.stores.postgres.sql import AWAIT_STANDBY, Procedure, Statements, append_values
+from blackboard.stores.postgres.sql import (
+    AWAIT_STANDBY,
+    Procedure,
+    Statements,
+    append_values,
+    array,
+)
 from blackboard.stores.sharing import ALONE, Alone, Sharing
 
 # The server groups the lanes' syncs. More would make smaller lots, and each costs this process.
@@ -99,11 +105,13 @@ class PostgresLogs:
     async def _append_all(self, lot: list[_Append]) -> Sequence[bool | Alone]:
         if len(lot) == 1:
             return [await self._connections.change(partial(self._append, *lot[0]))]
-        columns = list(zip(*(append_values(*each) for each in lot), strict=True))
+        *fields, _ = zip(*(append_values(*each) for each in lot), strict=True)
+        columns = [*map(array, fields), [commit.events.decode() for _, commit in lot]]
         landed: set[int] = set()
 
         async def call(connection: Connection) -> bool:
-            landed.update(await self._call(self._shared.append, columns, connection) or ())
+            answer = await self._call(self._shared.append, columns, connection)
+            landed.update(map(int, (answer or "").split()))
             return bool(landed)
 
         await self._connections.change(call)
@@ -132,14 +140,15 @@ class PostgresLogs:
 
     async def _find_all(self, ids: list[str]) -> list[int | None]:
         if len(ids) == 1:
-            [(*found, has_standby)] = await self._connections.fetch(self._sql.find, ids[0])
+            rows = await self._connections.fetch(self._sql.find, ids[0])
         else:
-            [(found, has_standby)] = await self._connections.fetch(self._shared.find, ids)
+            rows = await self._connections.fetch(self._shared.find, ids)
+        _, has_standby = rows[0]
         if has_standby:
             await self.await_standby()
-        return list(found)
+        return [log for log, _ in rows]
 
     async def _tips_of_all(self, asked: list[Collection[int]]) -> list[_Tips]:
-        rows = await self._connections.fetch(self._sql.tips, list(chain(*asked)))
+        rows = await self._connections.fetch(self._sql.tips, array(chain(*asked)))
         tips = {log: (head, digest) for log, head, digest in rows}
         return [{log: tips[log] for log in each if log in tips} for each in asked]

@@ -28,10 +28,11 @@ class SharedStatements:
     AS given (log, first, last, new_at, new_due, opens, new_id, new_digest, follows, data)"""
         # Nothing is joined, so a plan that was made for a small table suits a large one.
         body = f"""
+DECLARE won bigint[];
 BEGIN
 PERFORM set_config('enable_seqscan', 'off', true),
     set_config('plan_cache_mode', 'force_generic_plan', true), {DURABLY};
-landed := ARRAY(SELECT log FROM {given}, LATERAL (
+won := ARRAY(SELECT log FROM {given}, LATERAL (
     SELECT FROM {logs} WHERE incarnation = log AND head = first - 1 AND (
         follows IS NULL OR follows = coalesce((
             SELECT digest FROM {commits} WHERE incarnation = log AND last_sequence = first - 1
@@ -41,19 +42,18 @@ landed := ARRAY(SELECT log FROM {given}, LATERAL (
 ) AS locked);
 UPDATE {logs} SET reserved_for = NULL, (head, at_us, due_us, is_open) = (
     SELECT $3[n], $4[n], $5[n], $6[n] FROM array_position($1, incarnation) AS n
-) WHERE incarnation = ANY(landed);
+) WHERE incarnation = ANY(won);
 INSERT INTO {commits}
-SELECT log, first, last, new_id, new_digest, new_at, opens, new_due, convert_from(data, 'UTF8')
-FROM {given} WHERE log = ANY(landed);
+SELECT log, first, last, new_id, new_digest, new_at, opens, new_due, data
+FROM {given} WHERE log = ANY(won);
+landed := array_to_string(won, ' ');
 COMMIT;
 END"""
-        arrays = [f"{kind}[]" for kind in APPEND_TYPES]
-        self.append = Procedure(schema, "blackboard_append_many", arrays, "bigint[]", body)
+        arrays = [*(f"{kind}[]" for kind in APPEND_TYPES[:-1]), "text[]"]
+        self.append = Procedure(schema, "blackboard_append_many", arrays, "text", body)
         self.find = f"""
-SELECT ARRAY(
-    SELECT (SELECT incarnation FROM {logs} WHERE board_id = name)
-    FROM unnest($1::text[]) WITH ORDINALITY AS given (name, n) ORDER BY n
-), {HAS_STANDBY}
+SELECT (SELECT incarnation FROM {logs} WHERE board_id = name), {HAS_STANDBY}
+FROM unnest($1::text[]) WITH ORDINALITY AS given (name, n) ORDER BY n
 """
 
     def begin(self, incarnations: Iterable[int]) -> str:

@@ -1,7 +1,9 @@
 """The tables of PostgresStore, and its statements. Each statement is a whole transaction."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from hashlib import sha256
+
+from msgspec import json
 
 from blackboard.core.arguments import check_name
 from blackboard.core.errors import ArgumentError
@@ -33,6 +35,7 @@ SELECT pg_backend_pid(), current_setting('server_encoding'), EXISTS (
 CLOCK = "SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint"
 
 APPEND_TYPES = ("bigint",) * 5 + ("boolean",) + ("bytea",) * 4
+_SENT_AS_TEXT = ("bigint[]", "boolean[]", "bytea[]")
 
 
 def literal(text: str) -> str:
@@ -46,6 +49,13 @@ def quote(name: str) -> str:
 def hexadecimal(value: bytes) -> str:
     """In hex, so that nothing a user wrote is ever read as SQL."""
     return f"$$\\x{value.hex()}$$"
+
+
+def array(values: Iterable[int | bytes | None]) -> str:
+    """An array's literal. asyncpg would look up its type first, at 20 ms for each connection."""
+    # JSON spells these elements as PostgreSQL does, a doubled backslash included.
+    elements = [f"\\x{each.hex()}" if type(each) is bytes else each for each in values]
+    return "{" + json.encode(elements)[1:-1].decode() + "}"
 
 
 def _constant(value: int | bytes | None) -> str:
@@ -73,7 +83,8 @@ class Procedure:
             f"({', '.join(types)}, INOUT landed {result})\n"
             f"LANGUAGE plpgsql AS {literal(body)};\n"
         )
-        typed = ", ".join(f"${n}::{kind}" for n, kind in enumerate(types, 1))
+        sent = (f"text::{kind}" if kind in _SENT_AS_TEXT else kind for kind in types)
+        typed = ", ".join(f"${n}::{kind}" for n, kind in enumerate(sent, 1))
         self.call = f"CALL {quoted}.{name}({typed}, NULL::{result})"
         # Whoever else may create in the schema is not trusted to write what this role runs.
         logs = literal(f"{quoted}.blackboard_logs")
@@ -220,18 +231,20 @@ FROM {logs} AS l LEFT JOIN (
 ) AS c ON bytes_so_far - octet_length(events) < $4
 WHERE l.incarnation = $1
 """
-        self.heads = f"SELECT incarnation, head FROM {logs} WHERE incarnation = ANY($1::bigint[])"
+        self.heads = (
+            f"SELECT incarnation, head FROM {logs} WHERE incarnation = ANY($1::text::bigint[])"
+        )
         # The row's version tells apart two commits of one length and time.
         self.marks = f"""
 SELECT incarnation, head # coalesce(at_us, 0) # (xmin::text::bigint << 31)
-FROM {logs} WHERE incarnation = ANY($1::bigint[])
+FROM {logs} WHERE incarnation = ANY($1::text::bigint[])
 """
         tips = f"""
 SELECT incarnation, head, coalesce((
     SELECT digest FROM {commits} WHERE incarnation = l.incarnation AND last_sequence = l.head
 ), '') FROM {logs} AS l
 """
-        self.tips = f"{tips} WHERE incarnation = ANY($1::bigint[])"
+        self.tips = f"{tips} WHERE incarnation = ANY($1::text::bigint[])"
         self.nameless = f"{tips} WHERE board_id IS NULL"
         listed = f"SELECT board_id, incarnation, head, at_us, is_open, due_us FROM {logs}"
         self.list_all = f"{listed} WHERE board_id > $1 ORDER BY board_id LIMIT $2"

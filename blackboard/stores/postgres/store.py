@@ -33,7 +33,7 @@ from blackboard.stores.outage import retry_outages
 from blackboard.stores.postgres.dsn import parse_dsn
 from blackboard.stores.postgres.index_sql import IndexStatements
 from blackboard.stores.postgres.shared_sql import SharedStatements
-from blackboard.stores.postgres.sql import CLOCK, SERVER, Statements
+from blackboard.stores.postgres.sql import CLOCK, SERVER, Statements, array
 from blackboard.stores.tip_poll import TipPoll
 from blackboard.stores.watcher import HeadCallback, Tip
 
@@ -186,7 +186,7 @@ class PostgresStore(IndexedStore):
         return Page(commits, head)
 
     async def heads(self, incarnations: Collection[int]) -> dict[int, int]:
-        rows = await self._connections.fetch(self._sql.heads, list(incarnations))
+        rows = await self._connections.fetch(self._sql.heads, array(incarnations))
         return {row[0]: row[1] for row in rows}
 
     async def tips(self, incarnations: Collection[int]) -> dict[int, tuple[int, bytes]]:
@@ -243,7 +243,7 @@ class PostgresStore(IndexedStore):
         return forget
 
     async def _marks(self, incarnations: Collection[int]) -> dict[int, int]:
-        return dict(await self._connections.fetch(self._sql.marks, list(incarnations)))
+        return dict(await self._connections.fetch(self._sql.marks, array(incarnations)))
 
     async def _catch_up(self) -> None:
         """Announce what was written while nobody was listening."""
