@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from blackboard import AgentFailedError, CostLimitReached, Level, RunLimits, Write
-from tests.control.scene import contents, create, listener, passes, signal
+from tests.control.scene import contents, create, listener, passes, signal, soon
 
 DIGESTS = """
 import dataclasses, pydantic
@@ -76,3 +76,29 @@ async def test_a_step_inside_its_own_call_fails_rather_than_wait_for_itself(faul
         await signal(model)
         with pytest.raises(AgentFailedError, match="inside its own call"):
             await model.control.drain(2)
+
+
+@pytest.mark.parametrize("is_sent", [False, True])
+async def test_a_result_is_recorded_through_its_callers_cancellation_and_an_outage(faulty, is_sent):
+    calls, answer = [], asyncio.Future()
+
+    async def work(board, note):
+        async def call():
+            calls.append(1)
+            faulty.hold()
+            faulty.fail_next()
+            if not is_sent:
+                asyncio.current_task().cancel()
+            return "paid for"
+
+        first = asyncio.create_task(board.step("ask", call))
+        await faulty.holding()
+        first.cancel()
+        await asyncio.wait([first])
+        faulty.let_go()
+        answer.set_result((first.cancelled(), await board.step("ask", call)))
+
+    async with create(faulty, None, listener(run=work)) as model:
+        await signal(model)
+        assert await soon(answer) == (True, "paid for")
+    assert calls == [1]

@@ -66,6 +66,14 @@ class Inbox:
             self.wake()
         return answer
 
+    def insist(
+        self, decision: Callable[..., T], arguments: tuple[Any, ...], size_bytes: int
+    ) -> "asyncio.Future[T]":
+        """`submit`, for what outlasts an outage and its caller. It must be safe to repeat."""
+        answer = self.submit(decision, arguments, size_bytes)
+        self.requests[-1].is_insistent = True
+        return answer
+
     def post(self, decision: Callable[..., object], *arguments: Any) -> None:
         """A decision that nobody waits for, and that is still made while detaching."""
         answer = self._loop.create_future()

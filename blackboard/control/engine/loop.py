@@ -177,7 +177,7 @@ class ControlLoop:
                 self._batch.discard()
                 await self._log.catch_up()
             has_looked = True
-            self._taken = [request for request in self._taken if not request.answer.done()]
+            self._taken = [r for r in self._taken if r.is_insistent or not r.answer.done()]
 
     def _decide_fewer(self) -> Commit | None:
         """The requests taken make too large a commit."""
@@ -258,6 +258,9 @@ class ControlLoop:
         """The outage outlasted the store's patience. Tell who is waiting, and keep trying."""
         taken, queued = self._drop_batch(error)
         for requests, in_doubt in (taken, error.may_have_landed), (queued, False):
+            if self._inbox.failure is None:
+                self._inbox.requests.extend(each for each in requests if each.is_insistent)
+                requests[:] = [each for each in requests if not each.is_insistent]
             fate = "may have landed" if in_doubt else "did not land"
             _refuse(
                 requests, StoreUnavailableError(f"{error}; the request {fate}", in_doubt), error

@@ -21,6 +21,8 @@ class Request(Struct):
     trace: str | None = None
     result: Any = None
     error: Exception | None = None
+    is_insistent: bool = False
+    """It stays in line through an outage, and though its caller has stopped waiting."""
 
 
 class RequestQueue(deque[Request]):
@@ -32,7 +34,7 @@ class RequestQueue(deque[Request]):
         room = MAX_GROUP_BYTES
         while self and len(taken) < MAX_BATCH_REQUESTS:
             request = self.popleft()
-            if request.answer.done():
+            if request.answer.done() and not request.is_insistent:
                 continue
             room -= request.size_bytes
             if room < 0 and taken:

@@ -53,6 +53,8 @@ _ENDS = (
 class Attempt:
     """The Desk of one turn, which holds back what the turn asks for until the log has it."""
 
+    records_despite_cancellation = False
+
     def __init__(
         self,
         stage: Stage,

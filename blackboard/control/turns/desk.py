@@ -22,6 +22,8 @@ T = TypeVar("T")
 class LocalDesk:
     """See Desk."""
 
+    records_despite_cancellation = True
+
     def __init__(self, inbox: Inbox, slots: Slots | None = None) -> None:
         """`slots` are those that a dispatcher takes for these turns, if one starts them."""
         self.errors: dict[str, tuple[str, BaseException]] = {}
@@ -54,23 +56,22 @@ class LocalDesk:
             await self._report(leases.release, (turn,))
 
     async def begin_step(self, turn: Turn, key: str, inputs: str) -> StepAnswer:
-        return await self._about_step(steps.begin, (turn, key, inputs), 0)
+        with suppress(BlackboardError):
+            return await self._report(steps.begin, (turn, key, inputs))
+        return StepAnswer("stale")
 
     async def record_step(
         self, turn: Turn, key: str, inputs: str, result: StepResult
     ) -> StepAnswer:
-        return await self._about_step(steps.record, (turn, key, inputs, result), len(result.value))
+        try:
+            arguments = turn, key, inputs, result
+            return await self._inbox.insist(steps.record, arguments, len(result.value))
+        except BlackboardError:
+            return StepAnswer("stale")
 
     async def drop_step(self, turn: Turn, key: str, inputs: str) -> None:
         with suppress(BlackboardError):
             await self._report(steps.drop, (turn, key, inputs))
-
-    async def _about_step(
-        self, decision: Callable[..., StepAnswer], arguments: tuple[Any, ...], size_bytes: int
-    ) -> StepAnswer:
-        with suppress(BlackboardError):
-            return await self._report(decision, arguments, size_bytes)
-        return StepAnswer("stale")
 
     def freed(self, turn: Turn, succeeded: bool) -> None:
         if self._slots is None:

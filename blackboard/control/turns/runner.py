@@ -48,6 +48,9 @@ class UndeliverableError(BlackboardError):
 class Desk(Protocol):
     """Where a runner reports: the board's own loop, or its server. Each outlasts an outage."""
 
+    records_despite_cancellation: bool
+    """Whether `record_step` does its work even if its caller is cancelled meanwhile."""
+
     async def renew(self, turn: Turn) -> timedelta | None:
         """Extend the lease, and say how long it now is. None: there is no point in going on."""
 

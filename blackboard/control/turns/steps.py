@@ -108,6 +108,8 @@ class Steps:
             _enclosing.reset(token)
         # It has been paid for, so it is recorded even if the turn is cancelled now.
         recording = runner.desk.record_step(running.turn, *place, _result_of(value, cost))
+        if runner.desk.records_despite_cancellation:
+            return await recording
         return await asyncio.shield(runner.spawn(recording, running))
 
     async def _stop(self, is_refused: bool = False) -> NoReturn:

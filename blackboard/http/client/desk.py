@@ -54,6 +54,8 @@ async def outlast_outages(request: Callable[[], Awaitable[T]]) -> T:
 class RemoteDesk:
     """See Desk. `stopped_by` is what must stop the agent."""
 
+    records_despite_cancellation = False
+
     def __init__(self, connection: Connection) -> None:
         self.stopped_by: BaseException | None = None
         self._connection = connection
