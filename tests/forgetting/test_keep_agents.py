@@ -12,10 +12,12 @@ from blackboard import (
     InMemoryStore,
     Keys,
     Level,
+    Notification,
     Put,
     Write,
     attach_model,
     create_model,
+    erase,
 )
 from blackboard.core.state.paged_feed import PagedFeed
 from blackboard.tools import ToolSet
@@ -245,3 +247,23 @@ async def test_a_models_tools_read_the_forgotten_writes_that_a_notification_cove
         toolset = await ToolSet.for_board(model.control.as_agent("worker"), changes=True)
         page = await call(toolset, "read_changes")
     assert [change["content"]["n"] for change in page["changes"]][:10] == ALL[:10]
+
+
+async def test_an_erasure_during_a_read_of_forgotten_writes_takes_no_other_away():
+    store = await backlog(worker())
+
+    async def erase_meanwhile(*arguments):
+        del store.read
+        await erase(store, "b", [last.sequence], reason="asked")
+        await model.control.catch_up()
+        return await store.read(*arguments)
+
+    async with attach_model(board_id="b", store=store) as model:
+        last = await model.control.write("jobs", {"n": OWED}, writer="feeder")
+        board = model.control.as_agent("worker")
+        note = Notification(0, "b", "worker", 1, last.sequence - 1, frozenset(["jobs"]))
+        await model.control.ack(last.sequence, agent="worker")
+        await model.control.catch_up()
+        store.read = erase_meanwhile
+        changes = await board.changes(note)
+    assert [change.content["n"] for change in changes] == ALL

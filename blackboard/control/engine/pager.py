@@ -56,14 +56,15 @@ class Pager:
             return queries.covered(reader, agent, regions, first, last, limit)
         regions = frozenset(regions)
         first, last, _ = check_bounds(reader, first, None, last)
-        feed = queries.feed_of(reader, agent, regions)
-        if feed.last_gone() < max(first, 1):
+        if queries.feed_of(reader, agent, regions).last_gone() < max(first, 1):
             return queries.covered(reader, agent, regions, first, last, limit)
         found = self._at_hand(agent, regions, first, last)
         if found is None:
             found = []
             async with aclosing(self._pages(first, last)) as pages:
                 async for events in pages:
+                    # Anew for each, as an erasure meanwhile replaces all that a feed refers to.
+                    feed = queries.feed_of(reader, agent, regions)
                     found += filter(None, map(feed.recall, events))
                     if limit is not None and len(found) >= limit:
                         break
