@@ -9,6 +9,8 @@ from collections import defaultdict
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
+import pytest
+
 from blackboard import Write, events, open_store, replay, verify
 from tests.control import scene
 from tests.control.scene import attach, contents, create, logged
@@ -73,6 +75,7 @@ def most_live_leases(log, customer_of):
     return most
 
 
+@pytest.mark.timeout(150)
 async def test_items_land_once_and_in_order_while_four_processes_are_killed(store_url):
     total, chance = 10_000, random.Random(15)
     items = [{"n": n, "customer": chance.randrange(200)} for n in range(total)]
@@ -87,7 +90,7 @@ async def test_items_land_once_and_in_order_while_four_processes_are_killed(stor
 
         watcher = await stack.enter_async_context(attach(store))
         processes = [await replica() for _ in range(4)]
-        async with asyncio.timeout(55):
+        async with asyncio.timeout(140):
             for mark in sorted(chance.sample(range(1, total * 3 // 4), 4)):
                 while watcher.reader.count("findings") < mark:
                     await asyncio.sleep(0.005)

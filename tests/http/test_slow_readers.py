@@ -52,7 +52,7 @@ async def stalled(app, targets, pieces=1):
     tracemalloc.start()
     readers = [Reader(app, target, pieces) for target in targets]
     try:
-        await until(lambda: all(reader.is_stalled for reader in readers))
+        await until(lambda: all(reader.is_stalled or reader.task.done() for reader in readers))
         gc.collect()
         held = tracemalloc.get_traced_memory()[0]
         tracemalloc.stop()

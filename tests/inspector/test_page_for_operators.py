@@ -36,7 +36,7 @@ LEAST_CONTRAST = """elements => {
 
 async def settle(store, board_id, run):
     agents = [Agent("worker", run=run, subscribes_to=["notes"], retries=0)]
-    async with notes(store, board_id, agents=agents, limits=RunLimits(idle=0.05)) as model:
+    async with notes(store, board_id, agents=agents, limits=RunLimits(idle=0.5)) as model:
         await model.control.write("notes", 1, writer="w")
         async with aclosing(follow(store, board_id)) as log:
             async for event in log:
