@@ -71,9 +71,7 @@ class InMemoryStore(IndexedStore):
         if log is None or log.head != commit.first_sequence - 1:
             return False
         digest = log.commits[-1].digest if log.commits else b""
-        if commit.follows not in (None, digest):
-            return False
-        if log.reserved_for is not None and log.is_reserved_against(commit.id):
+        if commit.follows not in (None, digest) or log.is_reserved_against(commit.id):
             return False
         # A copy has only the fields.
         log.commits.append(replace(commit))

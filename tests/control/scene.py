@@ -1,6 +1,7 @@
 """The small board that the control tests play on."""
 
 import asyncio
+import random
 
 from blackboard import Agent, Level, Write, attach_model, create_model
 from blackboard.core.vocabulary.events import decode_public_events
@@ -77,3 +78,16 @@ class Slow:
             self.cancelled.set()
             raise
         return await echo(board, note)
+
+
+def flaky_call(seed):
+    """A slow call that fails three times in ten."""
+    chance = random.Random(seed)
+
+    async def flaky():
+        await asyncio.sleep(chance.random() / 200)
+        if chance.random() < 0.3:
+            raise ConnectionError("overloaded")
+        return chance.random()
+
+    return flaky

@@ -1,5 +1,4 @@
 import asyncio
-import random
 from datetime import timedelta
 from pathlib import Path
 
@@ -32,6 +31,7 @@ from tests.control.scene import (
     contents,
     create,
     echo,
+    flaky_call,
     listener,
     logged,
     signal,
@@ -383,13 +383,7 @@ async def test_work_that_was_left_midway_goes_on_from_its_steps(store):
 
 @pytest.mark.parametrize("seed", range(6))
 async def test_a_busy_board_with_flaky_calls_reruns_the_same(store, seed):
-    chance = random.Random(seed)
-
-    async def flaky():
-        await asyncio.sleep(chance.random() / 200)
-        if chance.random() < 0.3:
-            raise ConnectionError("overloaded")
-        return chance.random()
+    flaky = flaky_call(seed)
 
     async def each(board, change):
         calls = (board.step(f"{n} {change.sequence}", flaky) for n in range(2))

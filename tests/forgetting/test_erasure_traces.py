@@ -160,15 +160,19 @@ async def test_the_release_deletes_a_checkpoint_with_its_board(store_url, releas
         assert SECRET.encode() not in await everything_in(store_url)
 
 
+def leave_freed_copies(path):
+    with closing(sqlite3.connect(path, isolation_level=None)) as other:
+        other.execute("PRAGMA secure_delete = OFF")
+        other.execute("CREATE TABLE moved AS SELECT ? AS copy", [SECRET * 20_000])
+        other.execute("DROP TABLE moved")
+
+
 @pytest.mark.parametrize("how", ["erase", "delete"])
 async def test_copies_that_sqlite_freed_earlier_without_zeroing_go_too(tmp_path, how):
     path = tmp_path / "b.sqlite3"
     async with bb.SqliteStore(path) as store:
         await letters(store)
-        with closing(sqlite3.connect(path, isolation_level=None)) as other:
-            other.execute("PRAGMA secure_delete = OFF")
-            other.execute("CREATE TABLE moved AS SELECT ? AS copy", [SECRET * 20_000])
-            other.execute("DROP TABLE moved")
+        leave_freed_copies(path)
         await remove(store, how)
         assert SECRET.encode() not in await everything_in(str(path))
 
@@ -194,10 +198,7 @@ async def test_erasing_a_text_that_no_board_holds_clears_what_a_deletion_left(
     path = tmp_path / "b.sqlite3"
     async with bb.SqliteStore(path) as store:
         await letters(store)
-        with closing(sqlite3.connect(path, isolation_level=None)) as other:
-            other.execute("PRAGMA secure_delete = OFF")
-            other.execute("CREATE TABLE moved AS SELECT ? AS copy", [SECRET * 20_000])
-            other.execute("DROP TABLE moved")
+        leave_freed_copies(path)
         await bb.delete_board(store, "b")
         assert SECRET.encode() in await everything_in(str(path))
         options = "--all-boards", "--containing", SECRET, "--reason", "asked"

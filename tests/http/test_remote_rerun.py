@@ -1,13 +1,12 @@
 """Boards whose agents were remote, pulled or were notified, run again."""
 
 import asyncio
-import random
 from contextlib import asynccontextmanager
 
 import pytest
 
 from blackboard import Agent, GiveUp, Level, RetryLater, Rules, Take, Write, events, rerun
-from tests.control.scene import contents, echo, listener, logged, signal, soon
+from tests.control.scene import contents, echo, flaky_call, listener, logged, signal, soon
 from tests.http.remote_scene import REGIONS, Proxy, running, served, until
 
 WITH_DEAD = [*REGIONS, Level("dead")]
@@ -116,13 +115,7 @@ async def test_a_write_by_a_remote_turn_that_had_lost_its_lease_is_made_once(clo
 
 @pytest.mark.parametrize("seed", range(2))
 async def test_busy_remote_agents_with_flaky_calls_and_lost_answers_rerun_the_same(seed):
-    chance = random.Random(seed)
-
-    async def flaky():
-        await asyncio.sleep(chance.random() / 200)
-        if chance.random() < 0.3:
-            raise ConnectionError("overloaded")
-        return chance.random()
+    flaky = flaky_call(seed)
 
     async def each(board, change):
         answers = await asyncio.gather(*(board.step(f"s{n}", flaky) for n in range(2)))

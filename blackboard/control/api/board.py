@@ -79,8 +79,7 @@ class LocalBoard(WritesByCommit, HasKeys, HasSteps):
     @property
     def readable(self) -> tuple[str, ...] | None:
         """The agent's read scope, or None if it has none."""
-        declared = queries.registration(self._reader, self.agent)
-        return None if declared is None else declared.reads_from
+        return self._scopes()[0]
 
     async def read_level(
         self,
@@ -127,12 +126,10 @@ class LocalBoard(WritesByCommit, HasKeys, HasSteps):
     def _covering(
         self, note: Notification, only: str | Region | None
     ) -> tuple[BoardReader, str, frozenset[str], int, int]:
+        check_notification(note)
         self.inbox.require_alive()
-        # The turn's own names only regions that exist, so only a scope can bar one.
-        if note is None or note is not self.note or only is not None or self.readable is not None:
-            check_notification(note)
-            for region in note.regions if only is None else [name_of(only)]:
-                self.require_readable(region)
+        for region in note.regions if only is None else [name_of(only)]:
+            self.require_readable(region)
         regions = note.regions if only is None else note.regions & {name_of(only)}
         return self._reader, note.agent, regions, note.from_sequence, note.to_sequence
 

@@ -33,7 +33,7 @@ from blackboard.core.vocabulary.naming import LevelOf, PremiseOf, name_of
 from blackboard.core.vocabulary.notifications import Turn
 from blackboard.core.vocabulary.outcomes import RunOutcome
 from blackboard.core.vocabulary.regions import Region
-from blackboard.core.vocabulary.results import CommitResult, Refusal, Rejected, Written
+from blackboard.core.vocabulary.results import CommitResult, Refusal, Rejected, Written, sole
 
 T = TypeVar("T")
 
@@ -68,7 +68,7 @@ class Control:
         if current_turn.get() is not None and (turn := self._turn_of(group.writer)):
             group.turn = turn.sequence
         result = await self._inbox.submit(writes.land, (group,), group.size_bytes)
-        return result[0] if type(result) is list else result  # type: ignore[return-value]
+        return cast("Written | Rejected", sole(result))
 
     async def set_premise(
         self,

@@ -14,7 +14,7 @@ class Follower:
         self._inbox = inbox
         self._heard = 0
         self._must_look = self._is_new = False
-        self.doubts_tip = False
+        self._doubts_tip = False
         self._unwatch: list[Callable[[], None]] = []
 
     def start(self, is_new: bool) -> None:
@@ -32,16 +32,20 @@ class Follower:
 
     @property
     def has_news(self) -> bool:
-        return self._must_look or self.doubts_tip or self._heard > self._log.sequence
+        return self._must_look or self._doubts_tip or self._heard > self._log.sequence
 
     def look_again(self) -> None:
         self._must_look, self._is_new = True, False
+
+    def appended(self) -> None:
+        """An append names the digest it follows, so its landing proves our history."""
+        self._doubts_tip = False
 
     async def catch_up(self) -> None:
         log = self._log
         heard, sequence, is_new = self._heard, log.sequence, self._is_new
         self._heard = 0
-        self._must_look = self.doubts_tip = self._is_new = False
+        self._must_look = self._doubts_tip = self._is_new = False
         if heard > sequence:
             await log.catch_up()
         if log.sequence == sequence and not is_new and not await log.is_at_head():
@@ -52,15 +56,17 @@ class Follower:
             self.look_again()
         elif head > self._heard:
             self._heard = head
-        # While awake, the head may be that of our own commit; the loop looks again afterwards.
-        if self._inbox.asleep is not None and self.has_news:
-            self._inbox.wake()
+        self._wake_for_news()
 
     def _compare(self, tip: Tip) -> None:
         """The poll may be older than our last commit, so a difference only calls for a look."""
         head, digest = tip
         log = self._log
         if head < log.sequence or (head == log.sequence and digest not in (None, log.digest)):
-            self.doubts_tip = True
-            if self._inbox.asleep is not None:
-                self._inbox.wake()
+            self._doubts_tip = True
+            self._wake_for_news()
+
+    def _wake_for_news(self) -> None:
+        # While awake, the head may be that of our own commit; the loop looks again afterwards.
+        if self._inbox.asleep is not None and self.has_news:
+            self._inbox.wake()

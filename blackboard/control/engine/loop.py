@@ -165,8 +165,7 @@ class ControlLoop:
                 commit = self._decide_fewer()
             if commit is not None:
                 if await self._committer.commit(commit):
-                    # An append names the digest it follows, so its landing proves our history.
-                    self._follower.doubts_tip = False
+                    self._follower.appended()
                     return
             elif has_looked or not self._taken:
                 await self._committer.stand_down()
@@ -251,8 +250,7 @@ class ControlLoop:
             waiters.touch(sorted(batch.agenda.take_news()))
         if batch.run.closed is not None:
             waiters.touch_all()
-        if when := waiters.review(batch.now):
-            self._inbox.wake_at(when)
+        self._inbox.wake_at(waiters.review(batch.now))
 
     async def _give_up_batch(self, error: StoreUnavailableError) -> None:
         """The outage outlasted the store's patience. Tell who is waiting, and keep trying."""

@@ -74,13 +74,15 @@ class LocalDesk:
             await self._report(steps.drop, (turn, key, inputs))
 
     def freed(self, turn: Turn, succeeded: bool) -> None:
-        if self._slots is None:
-            return
-        name, wake = turn.note.agent, self._inbox.wake
-        self.returned[name] = not succeeded or self.returned.get(name, False)
-        if turn.sequence is not None:
-            self._slots.give_back(wake, turn.is_alone)
-        wake()
+        if self._slots is not None:
+            name = turn.note.agent
+            self.returned[name] = not succeeded or self.returned.get(name, False)
+            self.give_back_slot(turn)
+            self._inbox.wake()
+
+    def give_back_slot(self, turn: Turn) -> None:
+        if self._slots is not None and turn.sequence is not None:
+            self._slots.give_back(self._inbox.wake, turn.is_alone)
 
     def interrupted(self, error: KeyboardInterrupt) -> None:
         raise error

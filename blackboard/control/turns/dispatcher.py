@@ -191,7 +191,7 @@ class Dispatcher(Duty):
         self._candidates.update(candidates)
         starting, self._starting = self._starting, []
         for turn in starting:
-            self._give_back_slot(turn)
+            self._desk.give_back_slot(turn)
 
     def _replace(self, name: str, agent: Agent | None) -> None:
         if self._hosted.pop(name, None) != agent:
@@ -226,10 +226,7 @@ class Dispatcher(Duty):
             if agent.run is None and agent.each is None:
                 self._starting.append(Turn(None, batch.agenda.notification(batch.board_id, name)))
                 return
-            work = batch.state.agents[name].work_on(item)
-            if work.turn is not None and self._settle_loss(name, item):
-                continue
-            if not (self._begin(name, item, work.must_run_alone, None) and item):
+            if not self._settle_loss(name, item) and not (self._begin(name, item, None) and item):
                 return
 
     def _consider_group(self, group: str) -> None:
@@ -261,8 +258,7 @@ class Dispatcher(Duty):
             self._wait(name, batch.now)
         if best is not None:
             self._names_left -= len(scores)
-            alone = batch.state.agents[best].work_on(ready[best]).must_run_alone
-            self._begin(best, ready[best], alone, scores)
+            self._begin(best, ready[best], scores)
 
     def _warn_of(self, group: str, absent: str, members: list[str]) -> None:
         if absent not in self._warned_of and not self._hosted.keys().isdisjoint(members):
@@ -286,9 +282,8 @@ class Dispatcher(Duty):
         self._inbox.wake()
         return True
 
-    def _begin(
-        self, name: str, item: int | None, alone: bool, scores: dict[str, float] | None
-    ) -> bool:
+    def _begin(self, name: str, item: int | None, scores: dict[str, float] | None) -> bool:
+        alone = self._batch.state.agents[name].work_on(item).must_run_alone
         if not self._slots.take(self._inbox.wake, alone):
             self._starved[name] = alone
             return False
@@ -318,7 +313,7 @@ class Dispatcher(Duty):
         is_over = inbox.failure or self._batch.run.closed or (turn.item and not item)
         if is_over or agent is None or (handler is None) != (turn.sequence is None):
             self._release(turn)
-            self._give_back_slot(turn)
+            self._desk.give_back_slot(turn)
             return
         running = Running(turn, self._batch.state.agents[note.agent].lease, agent.timeout)
         work: Work
@@ -355,10 +350,6 @@ class Dispatcher(Duty):
     def _release(self, turn: Turn) -> None:
         if turn.sequence is not None:
             self._inbox.post(leases.release, turn)
-
-    def _give_back_slot(self, turn: Turn) -> None:
-        if turn.sequence is not None:
-            self._slots.give_back(self._inbox.wake, turn.is_alone)
 
 
 async def _wait_for(handed: Awaitable[object]) -> None:

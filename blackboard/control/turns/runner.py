@@ -168,7 +168,7 @@ class Runner:
     def cancel(self) -> None:
         """Stop the agents' code. Results already returned are still reported."""
         self._alarm.cancel()
-        for running in self.all_running() if self.running else ():
+        for running in self.all_running():
             self._abandon(running)
 
     def disown(self) -> None:

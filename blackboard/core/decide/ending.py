@@ -207,9 +207,7 @@ def attention_at(batch: Batch) -> datetime | None:
             continue
         declared = agents[name].declaration
         if declared.delivery != "pull" or (declared.has_when and agents[name].verdict is None):
-            ready_at = max(debt.window_ends_at, debt.blocked_until, batch.now)
-            if first is None or ready_at < first:
-                first = ready_at
+            first = earliest(first, max(debt.ready_at, batch.now))
     return first
 
 

@@ -31,12 +31,10 @@ def is_stale(batch: Batch, turn: Turn) -> bool:
     agent, note = batch.state.agents[turn.note.agent], turn.note
     if turn.sequence is None:
         return agent.is_done_with(note.to_sequence)
-    journal = (agent if turn.item is None else agent.work_on(turn.item)).journal
+    journal = agent.work_on(turn.item).journal
     if turn.sequence < batch.run.opened.sequence or turn.sequence < agent.since:
         return True
-    if journal is not None and turn.sequence < journal.since:
-        return True
-    if agent.declaration.group is not None and _is_overtaken(batch, turn):
+    if (journal is not None and turn.sequence < journal.since) or _is_overtaken(batch, turn):
         return True
     if turn.item is not None:
         is_owed = batch.agenda.feed(note.agent).at(turn.item) is not None
@@ -54,7 +52,7 @@ def acknowledge_turn(batch: Batch, turn: Turn, through: int, by: int | None) -> 
     """Be done with the turn's item, or with its range up to `through`."""
     name = turn.note.agent
     if turn.item is None:
-        batch.emit(events.Acknowledged(batch.state.head + 1, batch.now, name, through, by))
+        batch.emit(events.Acknowledged(*batch.stamp(), name, through, by))
     else:
         first = batch.agenda.feed(name).previous(turn.item) + 1
         batch.emit(events.ItemAcknowledged(*batch.stamp(), name, turn.item, first, by))

@@ -70,7 +70,7 @@ def start(
     """Lease an item, or an agent's range, that is ready."""
     agent = batch.state.agents[name]
     note = batch.agenda.notification(batch.board_id, name, item)
-    before = agent if item is None else agent.work_on(item)
+    before = agent.work_on(item)
     journal = before.journal
     batch.emit(
         events.TurnStarted(

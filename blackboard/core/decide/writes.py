@@ -115,8 +115,7 @@ def _admit_command(
         refusal = schema_refusal(batch, command)
         if refusal is not None:
             return refusal
-    if type(command.content) is not bytes:
-        check_well_typed(command)
+    check_well_typed(command)
     if command.kind == "level":
         return _contribute(batch, group, command, position, history)
     if isinstance(command, PreparedKeyCommand):

@@ -163,7 +163,7 @@ class Agenda:
         agent, feed = self._state.agents[name], self.feed(name)
         first, last = (agent.cursor + 1, self._range_end(name)) if item is None else (item, item)
         regions = feed.regions_between(first, last)
-        work = agent if item is None else agent.work_on(item)
+        work = agent.work_on(item)
         error = LOST if work.turn else work.failure.last.error if work.failure else None
         return Notification(last, board_id, name, first, last, regions, error)
 

@@ -52,7 +52,7 @@ class Feed:
     ) -> None:
         self.name = agent
         self._state = state
-        self._own = state.agents.identities.get(agent, agent)
+        self._own = state.agents.identity(agent)
         self.streams: list[Stream] = []
         self._retracted = state.supports.retracted_at
         where = declared and declared.where

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from msgspec.structs import replace
 
-from blackboard.core.state.work import UNTRIED, AgentState, Failure, Items, Journal, Work
+from blackboard.core.state.work import AgentState, Failure, Items, Journal, Work
 from blackboard.core.vocabulary import events
 from blackboard.core.vocabulary.events import BEGINNING
 from blackboard.core.vocabulary.steps import StepResult
@@ -116,16 +116,16 @@ class Roster(dict[str, AgentState]):
             self._put(event, self.group_turns, group, event)
         if event.item is not None and agent.failure is not None:
             self._set(event, event.agent, None, replace(agent, **_FORGIVEN))
-        work = agent if event.item is None else agent.work_on(event.item)
+        work = agent.work_on(event.item)
         started = replace(
             work,
             turn=event.sequence,
             lease_expires_at=event.expires_at,
             to_sequence=event.to_sequence,
-            calls=UNTRIED.calls,
+            calls=frozenset(),
             failure=work.failure and work.failure_in_progress,
             retry_at=BEGINNING,
-            losses=work.losses if work.turn is None else work.losses + 1,
+            losses=work.losses_if_restarted,
         )
         self._set(event, event.agent, event.item, started)
 

@@ -70,7 +70,7 @@ class Work(Struct, frozen=True):
 
     @property
     def must_run_alone(self) -> bool:
-        return self.losses + (self.turn is not None) >= LOSSES_BEFORE_ALONE
+        return self.losses_if_restarted >= LOSSES_BEFORE_ALONE
 
 
 UNTRIED = Work()

@@ -152,9 +152,7 @@ class Connections:
 
         touched = await self.run(execute, seconds or self.answer_seconds, writes=writes)
         # This warning has no code of its own, and its text is translated.
-        if notices and any(
-            notice.server_source_function == "SyncRepWaitForLSN" for notice in notices
-        ):
+        if any(notice.server_source_function == "SyncRepWaitForLSN" for notice in notices):
             message = f"{self._name} stopped waiting for its synchronous standby"
             raise StoreUnavailableError(message, writes)
         return touched
