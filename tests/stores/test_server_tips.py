@@ -77,6 +77,7 @@ async def cut_short(server, *work):
     return await ended
 
 
+@pytest.mark.usefixtures("postgres_server")
 async def test_a_commit_that_the_standby_lacks_is_neither_answered_nor_read():
     async with with_no_standby(1) as (server, store, [log]):
         [error] = await cut_short(server, store.append(log, commit_at(1)))
@@ -85,6 +86,7 @@ async def test_a_commit_that_the_standby_lacks_is_neither_answered_nor_read():
         await cut_short(server, store.find("board"))
 
 
+@pytest.mark.usefixtures("postgres_server")
 async def test_no_append_of_a_shared_commit_that_the_standby_lacks_is_answered(monkeypatch):
     monkeypatch.setattr(postgres_logs, "LANES", 1)
     monkeypatch.setattr(postgres_logs, "PATIENCE_SECONDS", None)
